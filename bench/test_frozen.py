@@ -7,7 +7,7 @@ from torch.nn.functional import embedding
 import peers
 import table6
 from tae_fast import TAE, backends
-from tae_fast.classify.frozen import FrozenEncoder
+from tae_fast.classify.networks.frozen import FrozenEncoder
 
 
 @pytest.mark.parametrize("architecture", table6.ARCHITECTURES)

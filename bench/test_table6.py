@@ -12,8 +12,8 @@ import table6
 import table6_tables
 from tae_fast import backends
 from tae_fast.classify.settings import Settings
-from tae_fast.classify.training import adam, step
-from tae_fast.classify.vocabulary import FIRST_WORD
+from tae_fast.classify.training.loop import adam, step
+from tae_fast.classify.data.vocabulary import FIRST_WORD
 
 
 class Plain(nn.Module):

@@ -8,9 +8,9 @@ def main() -> int:
         from tae_fast import selfcheck
 
         return selfcheck.main()
-    from tae_fast.classify import cli
+    from tae_fast.classify.cli import parser
 
-    return cli.main(sys.argv[1:])
+    return parser.main(sys.argv[1:])
 
 
 if __name__ == "__main__":

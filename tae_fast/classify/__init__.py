@@ -1,8 +1,8 @@
 """The paper's classifiers. The networks need only torch; reading text and model folders needs the `classify` extra."""
 
-from tae_fast.classify.baselines import XMLCNN, AttentionXML, BertXML, BiLSTMAttention
-from tae_fast.classify.frozen import freeze
-from tae_fast.classify.models import TAEXMLCNN, TAEBertXML, TAEBiLSTM, VanillaTAE
+from tae_fast.classify.networks.baselines import XMLCNN, AttentionXML, BertXML, BiLSTMAttention
+from tae_fast.classify.networks.frozen import freeze
+from tae_fast.classify.networks.models import TAEXMLCNN, TAEBertXML, TAEBiLSTM, VanillaTAE
 
 __all__ = [
     "TAEXMLCNN",

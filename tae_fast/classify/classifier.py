@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tae_fast.classify.corpus import Corpus
-from tae_fast.classify.frozen import freeze
+from tae_fast.classify.data.corpus import Corpus
+from tae_fast.classify.networks.frozen import freeze
 from tae_fast.classify.metrics import CUTOFFS, Propensity, measure
-from tae_fast.classify.models import VanillaTAE
+from tae_fast.classify.networks.models import VanillaTAE
 from tae_fast.classify.settings import Settings
-from tae_fast.classify.vocabulary import Vocabulary, pad_batch, split_words
+from tae_fast.classify.data.vocabulary import Vocabulary, pad_batch, split_words
 
 
 class Prediction(NamedTuple):

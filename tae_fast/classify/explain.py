@@ -4,10 +4,10 @@ from html import escape
 
 from torch import Tensor
 
-from tae_fast.classify.backbones import Convolutions
+from tae_fast.classify.networks.backbones import Convolutions
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.errors import InputError
-from tae_fast.classify.vocabulary import pad_batch
+from tae_fast.classify.data.vocabulary import pad_batch
 
 HEAD = """<!doctype html>
 <meta charset="utf-8">

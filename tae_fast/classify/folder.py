@@ -22,8 +22,8 @@ from torch import Tensor
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.settings import Settings, build
-from tae_fast.classify.training import Run
-from tae_fast.classify.vocabulary import Vocabulary
+from tae_fast.classify.training.loop import Run
+from tae_fast.classify.data.vocabulary import Vocabulary
 
 FORMAT = "tae_fast.classify"
 VERSION = 1

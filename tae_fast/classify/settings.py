@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from tae_fast.classify import baselines, models
-from tae_fast.classify.backbones import PADDING
+from tae_fast.classify.networks import baselines, models
+from tae_fast.classify.networks.backbones import PADDING
 from tae_fast.classify.errors import InputError
 
 MODELS: dict[str, tuple[str, type[nn.Module]]] = {  # by the name on the command line: the paper's name, the class

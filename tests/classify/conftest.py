@@ -4,8 +4,8 @@ from typing import NamedTuple
 import pytest
 
 from classify.paths import STORED, TINY
-from tae_fast.classify import plot
-from tae_fast.classify.cli import main
+from tae_fast.classify.training import plot
+from tae_fast.classify.cli.parser import main
 
 
 class Outcome(NamedTuple):

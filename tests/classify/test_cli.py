@@ -10,8 +10,8 @@ from matplotlib.image import imread
 
 from classify.paths import ROOT, TINY
 from tae_fast.classify import folder
-from tae_fast.classify.frozen import FrozenEncoder
-from tae_fast.classify.vocabulary import pad_batch
+from tae_fast.classify.networks.frozen import FrozenEncoder
+from tae_fast.classify.data.vocabulary import pad_batch
 
 
 def test_from_raw_text_to_labels(cli, tmp_path):

@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from classify.paths import STORED
 from tae_fast import TAE
 from tae_fast.classify import VanillaTAE, freeze
-from tae_fast.classify.backbones import BiLSTM
-from tae_fast.classify.baselines import max_pool
+from tae_fast.classify.networks.backbones import BiLSTM
+from tae_fast.classify.networks.baselines import max_pool
 from tae_fast.classify.settings import MODELS, Settings, build
-from tae_fast.classify.vocabulary import pad_batch
+from tae_fast.classify.data.vocabulary import pad_batch
 
 LENGTHS = 19, 0, 1, 7, 8
 
@@ -89,7 +89,7 @@ def test_bertxml_s_last_layer_is_a_whole_layer_read_at_the_cls_tokens():
 @pytest.mark.parametrize("gate", ["topic", "feature"])
 @pytest.mark.parametrize("per_topic", [False, True])
 def test_frozen_vocabulary_is_a_snapshot_with_the_same_logits(per_topic, gate, monkeypatch):
-    monkeypatch.setattr("tae_fast.classify.frozen.TERMS_AT_ONCE", 7 * 4 * 256)  # 7 words at a time
+    monkeypatch.setattr("tae_fast.classify.networks.frozen.TERMS_AT_ONCE", 7 * 4 * 256)  # 7 words at a time
     torch.manual_seed(0)
     network = VanillaTAE(nn.Embedding(20, 6), 5, num_topics=4, per_topic=per_topic, gate=gate, gate_dim=9).double()
     with torch.no_grad():

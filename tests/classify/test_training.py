@@ -6,9 +6,9 @@ import torch
 from torch.testing import assert_close
 
 from classify.paths import REAL_DATA, TINY
-from tae_fast.classify.corpus import Corpus, read_corpus
+from tae_fast.classify.data.corpus import Corpus, read_corpus
 from tae_fast.classify.settings import MODELS, Settings
-from tae_fast.classify.training import Run, Trainer, start
+from tae_fast.classify.training.loop import Run, Trainer, start
 
 
 def trainer_of(settings, corpus, vectors=None, backend="auto", device="cpu"):

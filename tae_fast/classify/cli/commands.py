@@ -13,15 +13,16 @@ from typing import Any, cast
 import torch
 
 from tae_fast import backends
-from tae_fast.classify import folder, vectors
+from tae_fast.classify import folder
+from tae_fast.classify.data import vectors
 from tae_fast.classify.classifier import Classifier
-from tae_fast.classify.corpus import Corpus, has_split, read_corpus
+from tae_fast.classify.data.corpus import Corpus, has_split, read_corpus
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.explain import page
-from tae_fast.classify.lines import read_blocks
+from tae_fast.classify.data.lines import read_blocks
 from tae_fast.classify.metrics import CUTOFFS, NAMES
 from tae_fast.classify.settings import Settings
-from tae_fast.classify.training import Run, Trainer, start
+from tae_fast.classify.training.loop import Run, Trainer, start
 
 
 def _say(message: str) -> None:
@@ -106,7 +107,7 @@ def _trainer(options: Namespace, corpus: Corpus, device: torch.device, resume: b
 
 
 def train(options: Namespace) -> None:
-    from tae_fast.classify.plot import convergence  # matplotlib would slow the other commands' start
+    from tae_fast.classify.training.plot import convergence  # matplotlib would slow the other commands' start
 
     device = _device(options)
     corpus = read_corpus(options.data, "train")

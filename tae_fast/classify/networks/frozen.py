@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag
 
 from tae_fast import reference
-from tae_fast.classify.backbones import PADDING
-from tae_fast.classify.models import VanillaTAE
+from tae_fast.classify.networks.backbones import PADDING
+from tae_fast.classify.networks.models import VanillaTAE
 from tae_fast.module import TAE
 
 TERMS_AT_ONCE = 1 << 21  # of the words x topics x attention tensor, while the table is made

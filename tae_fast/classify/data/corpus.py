@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tae_fast.classify.errors import InputError
-from tae_fast.classify.lines import read_lines
+from tae_fast.classify.data.lines import read_lines
 
 
 @dataclass(frozen=True)

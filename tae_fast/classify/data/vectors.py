@@ -12,8 +12,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from tae_fast.classify.errors import InputError
-from tae_fast.classify.lines import read_lines
-from tae_fast.classify.vocabulary import FIRST_WORD, Vocabulary, normalize
+from tae_fast.classify.data.lines import read_lines
+from tae_fast.classify.data.vocabulary import FIRST_WORD, Vocabulary, normalize
 
 
 def _parse(numbers: list[str], width: int, place: str) -> Tensor:

@@ -131,7 +131,7 @@ def main(argv: list[str]) -> int:
     if missing := [name for name in EXTRA if find_spec(name) is None]:
         return _fail(f"{options.command} needs the `classify` extra; `pip install {' '.join(missing)}` completes it")
 
-    from tae_fast.classify import commands
+    from tae_fast.classify.cli import commands
 
     try:
         getattr(commands, options.command)(options)

@@ -9,7 +9,7 @@ import regex  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
-from tae_fast.classify.backbones import PADDING
+from tae_fast.classify.networks.backbones import PADDING
 
 UNKNOWN = 1
 FIRST_WORD = 2

@@ -4,7 +4,7 @@ import io
 
 from matplotlib.figure import Figure
 
-from tae_fast.classify.training import Run
+from tae_fast.classify.training.loop import Run
 
 
 def convergence(title: str, run: Run) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tae_fast.classify.backbones import PADDING, BiLSTM, Convolutions, Transformer
+from tae_fast.classify.networks.backbones import PADDING, BiLSTM, Convolutions, Transformer
 from tae_fast.functional import Attention
 from tae_fast.module import TAE
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from tqdm import tqdm
 
-from tae_fast.classify import vectors
+from tae_fast.classify.data import vectors
 from tae_fast.classify.classifier import Classifier
-from tae_fast.classify.corpus import Corpus
+from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.settings import Settings, build
-from tae_fast.classify.vocabulary import Vocabulary, pad_batch, split_words
+from tae_fast.classify.data.vocabulary import Vocabulary, pad_batch, split_words
 
 
 @dataclass

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding as rows_at
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from tae_fast.classify.backbones import PADDING, BiLSTM, Convolutions, Transformer, visible
+from tae_fast.classify.networks.backbones import PADDING, BiLSTM, Convolutions, Transformer, visible
 
 
 def max_pool(states: Tensor, lengths: Tensor, parts: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""The paper's eight networks. They need only torch."""
