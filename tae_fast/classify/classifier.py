@@ -13,7 +13,8 @@ from tae_fast.classify.networks.frozen import freeze
 from tae_fast.classify.metrics import CUTOFFS, Propensity, measure
 from tae_fast.classify.networks.models import VanillaTAE
 from tae_fast.classify.settings import Settings
-from tae_fast.classify.data.vocabulary import Vocabulary, pad_batch, split_words
+from tae_fast.classify.data.vocabulary import Vocabulary, pad_batch
+from tae_fast.classify.data.words import split_words
 
 
 class Prediction(NamedTuple):

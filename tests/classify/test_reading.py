@@ -8,7 +8,8 @@ from tae_fast.classify.data.corpus import Corpus, read_corpus
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.data.lines import read_blocks
 from tae_fast.classify.data.vectors import embedding_table, read_vectors
-from tae_fast.classify.data.vocabulary import Vocabulary, split_words
+from tae_fast.classify.data.vocabulary import Vocabulary
+from tae_fast.classify.data.words import split_words
 
 
 def corpus_of(folder, texts, labels, name="train_raw_texts.txt"):

@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.data.lines import read_lines
-from tae_fast.classify.data.vocabulary import FIRST_WORD, Vocabulary, normalize
+from tae_fast.classify.data.vocabulary import FIRST_WORD, Vocabulary
+from tae_fast.classify.data.words import normalize
 
 
 def _parse(numbers: list[str], width: int, place: str) -> Tensor:

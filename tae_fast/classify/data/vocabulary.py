@@ -1,11 +1,8 @@
-"""Text to words to tokens. Stored models depend on these rules: a change needs a new version of the model folder."""
+"""Words to tokens. Stored models depend on these rules: a change needs a new version of the model folder."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import islice
 
-import regex  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
@@ -13,20 +10,6 @@ from tae_fast.classify.networks.backbones import PADDING
 
 UNKNOWN = 1
 FIRST_WORD = 2
-
-# In scripts that put no space between words, each character with its marks counts as a word.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-_START = r"(?=[\p{L}\p{N}_])"  # not a mark or joiner, which \w takes and emoji leave behind
-_WORD = regex.compile(rf"{_START}(?:{_UNSPACED}\p{{M}}*|[\w--{_UNSPACED}]+)", regex.VERSION1)
-
-
-def normalize(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).lower()
-
-
-def split_words(text: str, limit: int) -> list[str]:
-    """The first `limit` runs of letters, marks, digits and underscores, in lower case."""
-    return [match[0] for match in islice(_WORD.finditer(normalize(text)), limit)]
 
 
 class Vocabulary:

@@ -17,7 +17,8 @@ from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.settings import Settings, build
-from tae_fast.classify.data.vocabulary import Vocabulary, pad_batch, split_words
+from tae_fast.classify.data.vocabulary import Vocabulary, pad_batch
+from tae_fast.classify.data.words import split_words
 
 
 @dataclass
