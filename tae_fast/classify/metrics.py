@@ -1,13 +1,15 @@
-"""P@k, nDCG@k and their propensity-scored forms, as the extreme-classification field computes them."""
+"""Scores of rankings, as the extreme-classification field computes them, and of sets, as scikit-learn does."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
 CUTOFFS = 1, 3, 5
-NAMES = "P", "nDCG", "PSP", "PSnDCG"
+NAMES = "P", "R", "nDCG", "PSP", "PSnDCG"
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Propensity:
 def measure(
     truth: Sequence[Collection[str]], rankings: Sequence[Sequence[str]], propensity: Propensity
 ) -> dict[str, float]:
-    """Fractions under "P@1", "nDCG@3", "PSP@5", "PSnDCG@5" and so on.
+    """Fractions under "P@1", "R@5", "nDCG@3", "PSP@5", "PSnDCG@5" and so on.
 
     A document without labels scores 0. A label that training never saw still counts towards the best possible score.
     """
@@ -36,6 +38,7 @@ def measure(
         worth = {label: propensity.inverse(label) for label in labels}
         gains[row, : len(ranking)] = [worth.get(label, 0) for label in ranking[:depth]]
         best[row, : len(worth)] = sorted(worth.values(), reverse=True)[:depth]
+    sizes = np.array([max(1, len(set(labels))) for labels in truth])
 
     def ratio(reached: np.ndarray, possible: np.ndarray) -> float:
         return float(reached.sum() / possible.sum()) if possible.any() else 0.0
@@ -46,7 +49,57 @@ def measure(
         gained, possible = gains[:, :k], best[:, :k]
         ideal = np.maximum((possible != 0) @ discount, 1)  # the floor only touches documents without labels
         scores["P", k] = float((gained != 0).mean())
+        scores["R", k] = float(((gained != 0).sum(1) / sizes).mean())
         scores["nDCG", k] = float(((gained != 0) @ discount / ideal).mean())
         scores["PSP", k] = ratio(gained, possible)
         scores["PSnDCG", k] = ratio(gained @ discount / ideal, possible @ discount / ideal)
     return {f"{name}@{k}": scores[name, k] for name in NAMES for k in CUTOFFS}
+
+
+class Tally:
+    """For each label: the documents that have it, that were given it, and both."""
+
+    def __init__(self) -> None:
+        self.true: Counter[str] = Counter()
+        self.given: Counter[str] = Counter()
+        self.hits: Counter[str] = Counter()
+
+    def add(self, truth: Collection[str], given: Collection[str]) -> None:
+        self.true.update(truth)
+        self.given.update(given)
+        self.hits.update(set(truth).intersection(given))
+
+    def per_label(self) -> dict[str, dict[str, float]]:
+        """Of each label that is true or given at least once, the commonest first. A share of nothing is 0."""
+        return {
+            label: {
+                "precision": self.hits[label] / max(1, self.given[label]),
+                "recall": self.hits[label] / max(1, self.true[label]),
+                "F1": 2 * self.hits[label] / (self.given[label] + self.true[label]),
+                "support": self.true[label],
+            }
+            for label in sorted({*self.true, *self.given}, key=lambda label: (-self.true[label], label))
+        }
+
+    def averages(self) -> dict[str, float]:
+        each = [scores["F1"] for scores in self.per_label().values()]
+        return {
+            "micro-F1": 2 * self.hits.total() / max(1, self.given.total() + self.true.total()),
+            "macro-F1": sum(each) / max(1, len(each)),
+        }
+
+
+def best_threshold(
+    truth: Sequence[Collection[str]], rankings: Sequence[Sequence[str]], scores: Sequence[Sequence[float]]
+) -> float:
+    """The threshold with the best micro-F1: halfway between the last score that should pass and the next lower one."""
+    hit = np.array([label in labels for labels, ranking in zip(truth, rankings, strict=True) for label in ranking])
+    if not hit.any():
+        return 0.5
+    values = np.fromiter(chain.from_iterable(scores), float)
+    order = np.argsort(-values)
+    values, hit = values[order], hit[order]
+    following = np.append(values[1:], 0)
+    f1 = 2 * hit.cumsum() / (np.arange(1, len(hit) + 1) + sum(map(len, truth)))
+    cut = np.where(values > following, f1, -1).argmax()  # equal scores pass or fail together
+    return float(values[cut] + following[cut]) / 2

@@ -2,9 +2,10 @@ import math
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
-from tae_fast.classify.metrics import CUTOFFS, Propensity, measure
+from tae_fast.classify.metrics import CUTOFFS, Propensity, Tally, best_threshold, measure
 
 
 def test_a_worked_example():
@@ -34,9 +35,42 @@ def test_against_napkinxc(a, b):
     inverse = napkin.Jain_et_al_inverse_propensity(training, a, b)
     expected = {
         "P": napkin.precision_at_k(truth, rankings),
+        "R": napkin.recall_at_k(truth, rankings),
         "nDCG": napkin.ndcg_at_k(truth, rankings),
         "PSP": napkin.psprecision_at_k(truth, rankings, inverse),
         "PSnDCG": napkin.psndcg_at_k(truth, rankings, inverse),
     }
     scores = measure(truth, rankings, Propensity(counts, len(training), a, b))
     assert scores == pytest.approx({f"{name}@{k}": expected[name][k - 1] for name in expected for k in CUTOFFS})
+
+
+@pytest.fixture
+def sklearn():
+    return pytest.importorskip("sklearn.metrics", reason="scikit-learn is the peer")
+
+
+def names(rows):
+    return [[str(label) for label in np.flatnonzero(row)] for row in rows]
+
+
+def test_sets_against_scikit_learn(sklearn):
+    true, given = np.random.default_rng(0).random((2, 60, 12)) < 0.2
+    true[:, 0] = given[:, 1] = False
+    tally = Tally()
+    for pair in zip(names(true), names(given), strict=True):
+        tally.add(*pair)
+    expected = {f"{kind}-F1": sklearn.f1_score(true, given, average=kind) for kind in ("micro", "macro")}
+    assert tally.averages() == pytest.approx(expected)
+    columns = sklearn.precision_recall_fscore_support(true, given, zero_division=0)
+    report = tally.per_label()
+    assert pytest.approx(np.array(columns)) == np.array([list(report[str(label)].values()) for label in range(12)]).T
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_threshold_beats_the_tuned_one(sklearn, seed):
+    draw = np.random.default_rng(seed)
+    scores = draw.random((30, 6)).round(1)  # with many ties
+    true = draw.random(scores.shape) < scores**2
+    tuned = best_threshold(names(true), names(np.ones_like(true)), scores.tolist())
+    f1 = [sklearn.f1_score(true, scores >= threshold, average="micro") for threshold in [tuned, *np.unique(scores)]]
+    assert f1[0] == max(f1)

@@ -19,7 +19,7 @@ from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.corpus import Corpus, has_split, read_corpus
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.explain import page
-from tae_fast.classify.data.lines import read_blocks
+from tae_fast.classify.data.lines import read_lines
 from tae_fast.classify.metrics import CUTOFFS, NAMES
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.training.loop import Run, Trainer, start
@@ -86,7 +86,7 @@ def _check_same_run(options: Namespace, given: dict[str, Any], stored: Classifie
         raise InputError(f"{refusal}: it was trained on other documents or labels than those in {options.data}")
     if options.vectors and not run.vectors:
         raise InputError(f"{refusal}: it was trained without --vectors")
-    if options.vectors and vectors.digest(vectors.read_vectors(options.vectors, stored.vocabulary)) != run.vectors:
+    if options.vectors and vectors.digest(vectors.read_vectors(options.vectors, stored.vocabulary.tokens)) != run.vectors:
         raise InputError(f"{refusal}: it was trained with other vectors than those in {options.vectors}")
 
 
@@ -150,7 +150,7 @@ def predict(options: Namespace) -> None:
     piped = options.file == "-"
     with nullcontext(cast(BufferedIOBase, sys.stdin.buffer)) if piped else open(options.file, "rb") as stream:
         classifier = _load(options).frozen()
-        for texts in read_blocks(stream, "standard input" if piped else options.file):
+        for texts in ([line] for line in read_lines(stream, "standard input" if piped else options.file)):
             for labels, scores in classifier.predict(texts, options.top_k):
                 print(json.dumps({"labels": labels, "scores": [float(f"{score:.6g}") for score in scores]}))
             sys.stdout.flush()

@@ -1,39 +1,88 @@
-"""Bytes to lines of text. Only a newline ends a line."""
+"""Bytes to lines of text."""
 
-from collections.abc import Iterator
+import codecs
+from collections.abc import Callable, Iterator
 from io import BufferedIOBase
 
-from tae_fast.classify.errors import InputError
+from tae_fast.classify.errors import InputError, SettingError
+
+LONGEST_RECORD = 1 << 24  # characters; five times as many as "War and Peace" has
+CHUNK = 1 << 20
 
 
-def _arrivals(stream: BufferedIOBase) -> Iterator[list[bytes]]:
-    unfinished: list[bytes] = []
-    while chunk := stream.read1(1 << 20):
-        *finished, rest = chunk.split(b"\n")
-        if finished:
-            yield [b"".join([*unfinished, finished[0]]), *finished[1:]]
-            unfinished = []
-        unfinished.append(rest)
-    if any(unfinished):
-        yield [b"".join(unfinished)]
+def too_long(name: object, line: int) -> InputError:
+    return InputError(f"{name}, line {line}: a record may have at most {LONGEST_RECORD:,} characters")
 
 
-def read_blocks(stream: BufferedIOBase, name: object) -> Iterator[list[str]]:
-    """The lines that have come so far, block by block: it never waits while it holds a whole line."""
-    done = 0
-    for arrived in _arrivals(stream):
-        block: list[str] = []
+def _text(stream: BufferedIOBase, name: object, encoding: str, idle: Callable[[], None]) -> Iterator[str]:
+    """The text as it arrives. A byte that does not decode comes as a surrogate, so that its line can be named."""
+    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+    at_start = True
+    while True:
+        idle()
+        chunk = stream.read1(CHUNK)
         try:
-            for line in arrived:
-                block.append(line.decode("utf-8-sig"))
-        except UnicodeDecodeError as error:
-            yield block
-            cause = f"{error.reason}: 0x{error.object[error.start]:02x}"
-            raise InputError(f"{name}, line {done + len(block) + 1}: not UTF-8 ({cause}); save it as UTF-8") from error
-        done += len(block)
-        yield block
+            text = decoder.decode(chunk, final=not chunk)
+        except UnicodeError as error:
+            raise SettingError(f"{name} is not {encoding} text ({error}); check {{}}", "encoding") from error
+        # UTF-16 can pass for UTF-8, but puts a NUL beside each line end. A stray NUL further on does no harm.
+        if at_start and "\0" in text[: text.index("\n") + 2 if "\n" in text else None]:
+            raise SettingError(
+                f"{name} begins with NUL bytes: either it is not text at all, as a workbook or an archive is not, "
+                "or it is UTF-16, which needs {} utf-16",
+                "encoding",
+            )
+        at_start = at_start and "\n" not in text
+        yield text
+        if not chunk:
+            return
 
 
-def read_lines(stream: BufferedIOBase, name: object) -> Iterator[str]:
-    for block in read_blocks(stream, name):
-        yield from block
+def _split(texts: Iterator[str], any_end: bool) -> Iterator[str]:
+    """A line that has grown too long comes unfinished, and ends the reading."""
+    unfinished: list[str] = []
+    size, after_return, has_newline = 0, False, False
+    for text in texts:
+        if not (any_end or has_newline or "\n" in text) and size + len(text) > LONGEST_RECORD:
+            any_end, text, unfinished, size = True, "".join([*unfinished, text]), [], 0
+        if any_end and text:
+            text, after_return = text.removeprefix("\n") if after_return else text, text.endswith("\r")
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        *finished, rest = text.split("\n")
+        if finished:
+            finished[0] = "".join([*unfinished, finished[0]])
+            unfinished, size, has_newline = [], 0, True
+            yield from finished
+        unfinished.append(rest)
+        size += len(rest)
+        if size > LONGEST_RECORD:
+            break
+    if rest := "".join(unfinished):
+        yield from [rest] if has_newline else rest.removesuffix("\r").split("\r")
+
+
+def read_lines(
+    stream: BufferedIOBase,
+    name: object,
+    encoding: str = "utf-8",
+    any_end: bool = False,
+    idle: Callable[[], None] = lambda: None,
+) -> Iterator[str]:
+    """The lines without their newlines, each as soon as it has come. `idle` is called before each wait for more.
+
+    A carriage return ends a line with `any_end`, and in a file that has no newline. Elsewhere it is white space.
+    """
+    for number, line in enumerate(_split(_text(stream, name, encoding, idle), any_end), 1):
+        if len(line) > LONGEST_RECORD:
+            raise too_long(name, number)
+        if not line.isascii():
+            try:
+                line.encode()
+            except UnicodeEncodeError as error:
+                raise SettingError(
+                    f"{name}, line {number}: not {encoding.upper()} (byte 0x{ord(line[error.start]) & 255:02x}); "
+                    "if this is text, save it as UTF-8 or give its {}, such as cp1252",
+                    "encoding",
+                ) from error
+            line = line.removeprefix("\ufeff")  # on any line, since people join files
+        yield line

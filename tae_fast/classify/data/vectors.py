@@ -1,9 +1,16 @@
-"""Word vectors in GloVe's text format, plain or gzipped, streamed so that only the vocabulary's rows are held."""
+"""Word vectors in GloVe's text format, plain or gzipped, streamed so that only the vocabulary's rows are held.
 
+Rows are split as bytes, on ASCII white space alone: published files hold words with no-break spaces, and words that
+are cut in the middle of a character.
+"""
+
+import codecs
 import gzip
 import hashlib
 import zlib
-from collections.abc import Container, Iterable
+from collections import Counter
+from collections.abc import Container, Iterator
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -11,25 +18,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from tae_fast.classify.errors import InputError
-from tae_fast.classify.data.lines import read_lines
+from tae_fast.classify.data.lines import LONGEST_RECORD
 from tae_fast.classify.data.vocabulary import FIRST_WORD, Vocabulary
 from tae_fast.classify.data.words import normalize
+from tae_fast.classify.errors import InputError
 
 
-def _parse(numbers: list[str], width: int, place: str) -> Tensor:
-    if len(numbers) != width:
-        raise InputError(f"{place}: {len(numbers)} numbers, where the first vector has {width}")
-    try:
-        vector = torch.from_numpy(np.array(numbers, dtype=np.float64)).float()
-    except ValueError as error:
-        raise InputError(f"{place}: expected a word and then numbers, with spaces between ({error})") from error
-    if not vector.isfinite().all():
-        raise InputError(f"{place}: a number is not finite")
-    return vector
-
-
-def _is_number(field: str) -> bool:
+def _is_number(field: bytes) -> bool:
     try:
         float(field)
     except ValueError:
@@ -37,42 +32,65 @@ def _is_number(field: str) -> bool:
     return True
 
 
-def _select(lines: Iterable[str], wanted: Container[str], path: Path) -> dict[str, Tensor]:
+def _width(head: list[bytes], path: Path) -> int:
+    """How many numbers most of the first rows end in."""
+    counts = Counter(len(list(takewhile(_is_number, line.split()[:0:-1]))) for line in head if line.strip())
+    width = counts.most_common(1)[0][0] if counts else 0
+    if not width and any(b"\0" in line for line in head):
+        raise InputError(
+            f"{path} is binary or UTF-16; vectors must be UTF-8 text, as in GloVe's .txt or fastText's .vec"
+        )
+    if not width:
+        raise InputError(f"{path}, line 1: expected a word and then numbers, with spaces between")
+    return width
+
+
+def _parse(numbers: list[bytes], width: int) -> Tensor:
+    if len(numbers) != width:
+        raise ValueError(f"{len(numbers)} numbers, where the first vectors have {width}")
+    vector = torch.from_numpy(np.array(numbers, dtype=np.float64)).float()
+    if not vector.isfinite().all():
+        raise ValueError("a number is not finite")
+    return vector
+
+
+def _select(lines: Iterator[bytes], wanted: Container[str], rules: str, path: Path) -> dict[str, Tensor]:
+    head = [line.removeprefix(codecs.BOM_UTF8) for line in islice(lines, 10)]
+    if head and len(fields := head[0].split()) == 2 and all(map(bytes.isdigit, fields)):
+        head[0] = b""  # word2vec and fastText begin with the count and the width
+    width = _width(head, path)
     found: dict[str, Tensor] = {}
-    exact: set[str] = set()
-    width = 0
-    for number, line in enumerate(lines, 1):
-        if not line or line.isspace():
-            continue
-        place = f"{path}, line {number}"
-        if not width:
-            fields = line.split()
-            if number == 1 and len(fields) == 2 and all(map(str.isdecimal, fields)):
-                continue  # word2vec and fastText begin with the count and the width
-            if len(fields) == 1:
-                raise InputError(f"{place}: expected a word and then numbers, with spaces between")
-            width = len(_parse(fields[1:], len(fields) - 1, place))
-        spelling = line.split(maxsplit=1)[0]
-        word = normalize(spelling)
-        # In a cased file "paris" takes its own row if it has one, and otherwise the first of "Paris" and "PARIS".
-        if word not in wanted or word in exact or (word in found and spelling != word):
+    ranks: dict[str, int] = {}
+    faults: dict[str, str] = {}
+    for number, line in enumerate(chain(head, lines), 1):
+        spelling = b"".join(line.split(maxsplit=1)[:1]).decode(errors="replace")
+        word = normalize(spelling, rules)
+        # "paris" takes its own row, or else the first of "Paris" and "PARIS", or else any that normalises to it.
+        rank = 0 if spelling == word else 1 if spelling.lower() == word or rules == "version-1" else 2
+        if word not in wanted or ranks.get(word, 3) <= rank:
             continue
         numbers = line.split()[1:]
-        if len(numbers) > width and not _is_number(numbers[0]):
-            continue  # a word with spaces in it, as "at name@domain.com" in the 840B file
-        found[word] = _parse(numbers, width, place)
-        if spelling == word:
-            exact.add(word)
+        if len(numbers) > width and not all(map(_is_number, numbers[:-width])):
+            continue  # a word with spaces in it, as "at name@domain.com" in GloVe's 840B file
+        if len(numbers) == width - 1 and line[:1].isspace():
+            continue  # the word is itself white space
+        try:
+            found[word], ranks[word] = _parse(numbers, width), rank
+        except ValueError as error:
+            faults.setdefault(word, f"{path}, line {number}: {error}")
+    for word, fault in faults.items():
+        if word not in found:
+            raise InputError(f"{fault}, and no other row has the word {word!r}")
     return found
 
 
-def read_vectors(path: Path, vocabulary: Vocabulary) -> dict[str, Tensor]:
-    """The vectors of those of the vocabulary's words that the file has."""
+def read_vectors(path: Path, wanted: Container[str], rules: str = "standard") -> dict[str, Tensor]:
+    """The vectors of those `wanted` words that the file has. `rules` are those by which the words were split."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
-            lines = tqdm(read_lines(stream, path), "vectors", unit=" lines", unit_scale=True, leave=False, disable=None)
-            with lines:
-                found = _select(lines, vocabulary.tokens, path)
+            lines = iter(lambda: stream.readline(LONGEST_RECORD), b"")
+            with tqdm(lines, "vectors", unit=" lines", unit_scale=True, leave=False, disable=None) as counted:
+                found = _select(iter(counted), wanted, rules, path)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file ({error})") from error
     if not found:

@@ -1,20 +1,71 @@
-"""Text to words. Stored models depend on these rules: a change needs a new name for them."""
+"""Text to words. Stored models depend on these rules: a change needs a new name in `RULES`."""
 
 import unicodedata
-from itertools import islice
+from collections.abc import Callable
+from itertools import chain, islice
 
 import regex  # type: ignore[import-untyped]
+
+RULES = "standard", "spaces", "version-1"
+
+INVISIBLE = regex.compile(r"[\p{Cf}\p{Default_Ignorable_Code_Point}]+")
+# Normalisation sorts a run of marks in quadratic time. The two letters here decompose into marks.
+_MARK = r"[\p{M}\uff9e\uff9f]"
+_ENDLESS_MARKS = regex.compile(rf"(?<!{_MARK})({_MARK}{{256}}){_MARK}+")
+# What one case has and the other lacks: Greek capitals drop their accents, and Turkish gives the capital I a dot.
+_CASE_MARKS = regex.compile(r"(?<=\p{Greek})\p{M}+|(?<=i)\u0307")
 
 # In scripts that put no space between words, each character with its marks counts as a word.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _START = r"(?=[\p{L}\p{N}_])"  # not a mark or joiner, which \w takes and emoji leave behind
-_WORD = regex.compile(rf"{_START}(?:{_UNSPACED}\p{{M}}*|[\w--{_UNSPACED}]+)", regex.VERSION1)
+_LETTERS = rf"{_START}(?:{_UNSPACED}\p{{M}}*|[\w--{_UNSPACED}]+)"
+_SIGNS = r"(?<=[a-z])(?:\+\+|[+#](?!\w))|(?<=\b[a-z])#(?=\d)"  # c++, c#, a+ and c#7, but not salt+pepper or bug#7
+_EMOJI = r"\p{Regional_Indicator}{2}|\p{Extended_Pictographic}"
+_WORD = regex.compile(rf"{_LETTERS}(?:{_SIGNS})?|{_EMOJI}", regex.VERSION1)
+_WORD_OF_VERSION_1 = regex.compile(_LETTERS, regex.VERSION1)
+
+# For UTF-8: ASCII letters go to lower case, and ASCII characters that no word can hold become spaces.
+_ASCII = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_+#" else 32 for byte in range(256)).lower()
 
 
-def normalize(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).lower()
+def compose(text: str, form: str = "NFKC") -> str:
+    """`unicodedata.normalize` in linear time."""
+    return text if text.isascii() else unicodedata.normalize(form, _ENDLESS_MARKS.sub(r"\1", text))  # type: ignore[arg-type]
 
 
-def split_words(text: str, limit: int) -> list[str]:
-    """The first `limit` runs of letters, marks, digits and underscores, in lower case."""
-    return [match[0] for match in islice(_WORD.finditer(normalize(text)), limit)]
+def normalize(text: str, rules: str = "standard") -> str:
+    """The spelling in which all the ways of writing a word meet."""
+    if rules == "version-1" or text.isascii():
+        return compose(text).lower()
+    folded = compose(INVISIBLE.sub("", text), "NFKD").casefold().replace("\N{LATIN SMALL LETTER DOTLESS I}", "i")
+    return compose(_CASE_MARKS.sub("", folded))
+
+
+class _Pieces(dict[str, tuple[str, ...]]):
+    """The words of a piece of text between spaces. Most pieces recur, and a look-up is far faster than the rules."""
+
+    def __init__(self, cut: Callable[[str], list[str]]) -> None:
+        self.cut = cut
+
+    def __missing__(self, piece: str) -> tuple[str, ...]:
+        words = tuple(self.cut(normalize(piece)))
+        if len(self) >= 1 << 17:
+            self.clear()
+        if len(piece) <= 32:
+            self[piece] = words
+        return words
+
+
+_PIECES = {"standard": _Pieces(_WORD.findall), "spaces": _Pieces(str.split)}
+
+
+def split_words(text: str, limit: int, rules: str = "standard") -> list[str]:
+    """The first `limit` words. None is empty or holds a space."""
+    if rules == "version-1":
+        return [match[0] for match in islice(_WORD_OF_VERSION_1.finditer(normalize(text, rules)), limit)]
+    if rules == "standard":
+        text = text.replace("\N{TRADE MARK SIGN}", " ")  # it would join its word as "tm"
+        text = text.encode(errors="replace").translate(_ASCII).decode()
+        if text.isascii() and "+" not in text and "#" not in text:
+            return text.split(None, limit)[:limit]
+    return list(islice(chain.from_iterable(map(_PIECES[rules].__getitem__, text.split())), limit))

@@ -50,7 +50,7 @@ def start(settings: Settings, corpus: Corpus, vector_file: Path | None, backend:
     if not vocabulary.words:
         raise InputError("the training texts hold no word")
     label_counts = dict(sorted(Counter(label for labels in corpus.labels for label in labels).items()))
-    found = vectors.read_vectors(vector_file, vocabulary) if vector_file else {}
+    found = vectors.read_vectors(vector_file, vocabulary.tokens) if vector_file else {}
     if found:
         settings = replace(settings, embedding_dim=len(next(iter(found.values()))))
     _seed(settings, 0)
