@@ -2,7 +2,7 @@
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "the CPU kernels use the vector extensions of GCC and Clang")
 endif()
-find_package(OpenMP COMPONENTS CXX) # GCC's is libgomp.so.1, the runtime that torch has already loaded
+include(../openmp.cmake)
 
 pybind11_add_module(_cpu NO_EXTRAS bindings.cpp)
 
@@ -10,9 +10,7 @@ function(add_kernels name)
   add_library(${name} OBJECT kernels.cpp)
   target_compile_definitions(${name} PRIVATE TAE_INSTRUCTION_SET=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN})
-  if(OpenMP_CXX_FOUND)
-    target_link_libraries(${name} PUBLIC OpenMP::OpenMP_CXX)
-  endif()
+  target_link_libraries(${name} PUBLIC tae_openmp)
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 

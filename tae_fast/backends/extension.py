@@ -1,7 +1,10 @@
 """Imports a compiled module, or says why there is none."""
 
+import ctypes
 import importlib
 import json
+import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +17,10 @@ BUILD_LOG = Path(__file__).parent.parent / "_build_log.json"
 
 @cache
 def load_extension(name: str) -> ModuleType:
+    if name == "_cpu" and sys.platform == "linux":
+        # It links no OpenMP runtime. This name finds the one that torch has loaded, and makes its symbols visible.
+        with suppress(OSError):
+            ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
     try:
         return importlib.import_module(f"tae_fast.{name}")
     except ModuleNotFoundError as error:
