@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tae_fast.classify.settings import Settings, build
 from tae_fast.classify.data.vocabulary import FIRST_WORD
+from tae_fast.classify.settings import Settings, build
 from workloads import AUTHORS
 
 

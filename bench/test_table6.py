@@ -11,9 +11,9 @@ import peers
 import table6
 import table6_tables
 from tae_fast import backends
+from tae_fast.classify.data.vocabulary import FIRST_WORD
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.training.loop import adam, step
-from tae_fast.classify.data.vocabulary import FIRST_WORD
 
 
 class Plain(nn.Module):

@@ -1,6 +1,7 @@
 """The checks on a call's arguments. Native code trusts whatever passes them."""
 
 from functools import lru_cache
+from numbers import Integral
 from typing import Literal, get_args
 
 import torch
@@ -31,23 +32,35 @@ def _check_dense(name: str, tensor: object, device: torch.device | None) -> None
         raise ValueError(f"{name} must be on hidden's device, {device}, but is on {tensor.device}")
 
 
-def check_batch(hidden: Tensor, mask: Tensor | None) -> None:
+def check_nested(hidden: Tensor, mask: Tensor | None, offsets: Tensor | None, index: Tensor | None) -> None:
+    if hidden.layout != torch.jagged:
+        raise TypeError("a nested tensor must have the jagged layout: build it with `layout=torch.jagged`")
+    if hidden.dim() != 3 or hidden.values().shape[1:] != hidden.shape[2:]:
+        raise ValueError(f"a jagged tensor must have the shape [batch, j, hidden_size], but has {list(hidden.shape)}")
+    if not (mask is None and offsets is None and index is None):
+        raise ValueError("a jagged tensor holds its own offsets, and takes no mask, offsets or index")
+
+
+def check_hidden(hidden: Tensor) -> None:
     if isinstance(hidden, PackedSequence):
         raise TypeError(
-            "hidden must be a padded tensor, but is a PackedSequence. Pad it with `hidden, lengths = "
-            "pad_packed_sequence(packed, batch_first=True)` and pass `torch.arange(hidden.shape[1]) < lengths[:, None]`"
-            " as the mask."
-        )
-    if isinstance(hidden, Tensor) and hidden.is_nested:
-        raise TypeError(
-            "hidden must be a padded tensor, but is a nested tensor. Pad it with `nested.to_padded_tensor(0.0)` and "
-            "pass a mask that is True at real tokens."
+            "hidden is a PackedSequence, which is ordered by time and not by document. Convert it with "
+            "`torch.nested.as_nested_tensor(torch.nn.utils.rnn.unpack_sequence(packed), layout=torch.jagged)`, or pad "
+            "it with `pad_packed_sequence(packed, batch_first=True)` and pass a mask."
         )
     _check_dense("hidden", hidden, None)
-    if hidden.dim() != 3:
-        raise ValueError(f"hidden must have the shape [batch, length, hidden_size], but has {list(hidden.shape)}")
     if hidden.dtype not in DTYPES:
         raise TypeError(f"hidden must have one of the dtypes {DTYPES}, but has {hidden.dtype}")
+
+
+def check_padded(hidden: Tensor, mask: Tensor | None, index: Tensor | None) -> None:
+    if index is not None:
+        raise ValueError("index needs offsets, which say where in it each document starts")
+    if hidden.dim() != 3:
+        raise ValueError(
+            f"hidden must have the shape [batch, length, hidden_size], but has {list(hidden.shape)}. "
+            "Packed tokens need `offsets`."
+        )
     if mask is not None:
         _check_dense("mask", mask, hidden.device)
         if mask.shape != hidden.shape[:2]:
@@ -56,6 +69,34 @@ def check_batch(hidden: Tensor, mask: Tensor | None) -> None:
             )
         if mask.is_complex() or (mask.is_floating_point() and mask.dtype not in DTYPES):
             raise TypeError(f"mask must be boolean, integer or floating-point of 16 bits or more, but is {mask.dtype}")
+
+
+def _check_positions(name: str, tensor: Tensor, device: torch.device) -> None:
+    _check_dense(name, tensor, device)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, but is {tensor.dtype}")
+    if tensor.dim() != 1:
+        raise ValueError(f"{name} must have one dimension, but has the shape {list(tensor.shape)}")
+
+
+def check_packed(
+    hidden: Tensor, mask: Tensor | None, offsets: Tensor, index: Tensor | None, max_length: int | None
+) -> None:
+    """All but the values of `offsets` and `index`, which `Tokens.check` tests where they lie."""
+    if mask is not None:
+        raise ValueError("packed tokens have no padding: pass either a mask or offsets")
+    if not (hidden.dim() == 2 or (hidden.dim() == 3 and hidden.shape[0] == 1)):
+        raise ValueError(
+            "with offsets, hidden must have the shape [tokens, hidden_size] or [1, tokens, hidden_size], "
+            f"but has {list(hidden.shape)}"
+        )
+    _check_positions("offsets", offsets, hidden.device)
+    if offsets.shape[0] == 0:
+        raise ValueError("offsets must hold the B + 1 boundaries of B documents, starting with 0, but is empty")
+    if index is not None:
+        _check_positions("index", index, hidden.device)
+    if not (max_length is None or isinstance(max_length, (int, Integral, torch.SymInt))):
+        raise TypeError(f"max_length must be an integer or None, but is a {type(max_length).__name__}")
 
 
 def check_weights(hidden: Tensor, weights: dict[str, Tensor], feature_gate: bool) -> None:
@@ -67,10 +108,11 @@ def check_weights(hidden: Tensor, weights: dict[str, Tensor], feature_gate: bool
                 f"hidden is {dtype} but {name} is {weight.dtype}: convert one of them, or call under torch.autocast"
             )
     shapes = tuple([(name, weight.shape) for name, weight in weights.items()])
-    symbolic = torch.compiler.is_compiling() or type(hidden) is not Tensor or torch._C._is_tracing()
+    symbolic = torch.compiler.is_compiling() or type(hidden) is not Tensor or torch.jit.is_tracing()
     width = (_width if symbolic else _cached_width)(shapes, feature_gate)
-    if hidden.shape[2] != width:
-        raise ValueError(f"hidden must have the shape [batch, length, {width}], but has {list(hidden.shape)}")
+    if hidden.shape[-1] != width:
+        leading = "batch, length" if hidden.dim() == 3 else "tokens"
+        raise ValueError(f"hidden must have the shape [{leading}, {width}], but has {list(hidden.shape)}")
 
 
 def _width(named_shapes: tuple[tuple[str, torch.Size], ...], feature_gate: bool) -> int:

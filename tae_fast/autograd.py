@@ -10,55 +10,73 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tae_fast import ops, reference
-from tae_fast.backends.interface import Inputs
+from tae_fast import internals, ops, reference
+from tae_fast.ops import DIFFERENTIABLE, Call, Results, Return
 
-_DIFFERENTIABLE = (0, 2, 3, 4, 5, 6)  # where `Inputs.differentiable` stand among an op's arguments
+_UPSTREAM = {f"grad_{name}": name for name in reference.Encoding._fields}  # `Return`'s gradients, and their results
+
+
+def _save(ctx: Any, values: Sequence[Any]) -> None:
+    """Tensors go through autograd's own store, so that its hooks and its checks for in-place changes see them."""
+    ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
+    ctx.settings = [None if isinstance(value, Tensor) else value for value in values]
+
+
+def _saved(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
+    return [setting if tensor is None else tensor for tensor, setting in pairs]
 
 
 def _save_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:7], *output[1:])
-    ctx.switches = inputs[7:9]
-    ctx.mark_non_differentiable(*output[1:])
+    results = Results._make(output)
+    _save(ctx, (*inputs, results.attention, results.summary, results.kept))
+    ctx.mark_non_differentiable(results.kept)
     ctx.set_materialize_grads(False)
 
 
-def _first_derivative(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    result: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    if grad_output is not None:
-        tensors = ctx.saved_tensors
-        needs = [ctx.needs_input_grad[place] for place in _DIFFERENTIABLE]
-        backward = _Backward.apply if torch.is_grad_enabled() else ops.encode_backward
-        gradients = backward(*tensors[:7], *ctx.switches, *tensors[7:], grad_output, needs)
-        for place, gradient, need in zip(_DIFFERENTIABLE, gradients, needs, strict=True):
-            result[place] = gradient if need else None
-    return tuple(result)
+def _first_derivative(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+    grad, found = Results._make(upstream), {}
+    if any(gradient is not None for gradient in upstream):
+        *arguments, attention, summary, kept = _saved(ctx)
+        call = Call._make(arguments)
+        grad_output = grad.output
+        if grad_output is None:
+            grad_output = call.hidden.new_zeros(summary.shape[0], call.hidden.shape[-1])
+        needs: Any = list(Call._make(ctx.needs_input_grad).differentiable)
+        returned = Return(
+            attention, summary, kept, grad_output, grad.attention, grad.summary, grad.topic_vectors, needs
+        )
+        gradients = (_Backward.apply if torch.is_grad_enabled() else ops.encode_backward)(*call, *returned)
+        found = {name: gradient for name, gradient, need in zip(DIFFERENTIABLE, gradients, needs, strict=True) if need}
+    return tuple(map(found.get, Call._fields))
 
 
 def _save_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:7], inputs[12])
-    ctx.feature_gate, ctx.needs = inputs[7], inputs[13]
+    _save(ctx, inputs)
 
 
 def _second_derivative(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-    """Through the plain formula, at its cost in time and memory."""
-    hidden, mask, *rest = ctx.saved_tensors
-    real = None if mask is None else mask != 0  # the forward has checked it
+    """Through the plain formula, at its cost in time and memory. It uses nothing that the forward saved."""
+    call, returned = ops.split(_saved(ctx))
+    upstream = {name: getattr(returned, name) for name in _UPSTREAM if getattr(returned, name) is not None}
+    if not call.with_vectors:
+        upstream.pop("grad_topic_vectors", None)
 
-    def encode(hidden: Tensor, *weights: Any) -> Tensor:
-        return reference.encode(hidden, real, *weights, feature_gate=ctx.feature_gate)  # type: ignore[misc]
+    def encode(leaves: dict[str, Any]) -> dict[str, Tensor]:
+        encoding = reference.encode(call._replace(**leaves).inputs())
+        if call.real is not None:  # a gradient at padding is ignored
+            encoding = encoding._replace(attention=encoding.attention.masked_fill(~call.real[:, :, None], 0))
+        return {name: getattr(encoding, _UPSTREAM[name]).to(gradient.dtype) for name, gradient in upstream.items()}
 
-    def gradients(*tensors: Tensor) -> list[Tensor]:
-        every = torch.func.vjp(encode, *tensors[:-1])[1](tensors[-1])
-        return [gradient for gradient, need in zip(every, ctx.needs, strict=True) if need]
+    def gradients(leaves: dict[str, Tensor], upstream: dict[str, Tensor]) -> list[Tensor]:
+        (every,) = torch.func.vjp(encode, leaves)[1](upstream)
+        return [every[name] for name, need in zip(DIFFERENTIABLE, returned.needs, strict=True) if need]
 
-    needed = [cotangent for cotangent, need in zip(cotangents, ctx.needs, strict=True) if need]
-    with torch.autocast(hidden.device.type, enabled=False):
-        second = torch.func.vjp(gradients, hidden, *rest)[1](needed)
-    result: list[Tensor | None] = [None] * 14
-    for place, gradient in zip((*_DIFFERENTIABLE, 12), second, strict=True):
-        result[place] = gradient
-    return tuple(result)
+    leaves = dict(zip(DIFFERENTIABLE, call.differentiable, strict=True))
+    needed = [cotangent for cotangent, need in zip(cotangents, returned.needs, strict=True) if need]
+    with ops.without_autocast(call.hidden.device):
+        of_leaves, of_upstream = torch.func.vjp(gradients, leaves, upstream)[1](needed)
+    return *map(of_leaves.get, Call._fields), *map(of_upstream.get, Return._fields)
 
 
 class _Backward(torch.autograd.Function):
@@ -98,10 +116,11 @@ torch.library.register_autograd(ops.encode, _first_derivative, setup_context=_sa
 torch.library.register_autograd(ops.encode_backward, _second_derivative, setup_context=_save_backward, lib=ops.library)
 
 
-def encode(inputs: Inputs, backend: str) -> Tensor:
+def encode(call: Call) -> Results:
     """The fused TAE, by the cheapest route that is differentiable here."""
-    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.differentiable)
-    training = training and not torch.jit.is_tracing()  # a trace must be the same in either grad mode
-    if torch._C._are_functorch_transforms_active() or (training and not torch.compiler.is_compiling()):
-        return _FUNCTIONS[backend].apply(*inputs, backend, training)[0]
-    return ops.encode_cheaply(*inputs, backend, training)[0]
+    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.differentiable)
+    if training and not torch.jit.is_tracing():  # a trace must be the same in either grad mode
+        call = call._replace(training=True)
+    if internals.inside_transform() or (call.training and not torch.compiler.is_compiling()):
+        return Results(*_FUNCTIONS[call.backend].apply(*call))
+    return Results(*ops.encode_cheaply(*call))

@@ -1,26 +1,27 @@
 """TAE with the weights as arguments."""
 
 import sys
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
-from tae_fast import autograd, ops, reference
-from tae_fast.arguments import DTYPES, BackendName, Gate, check_batch, check_switches, check_weights
-from tae_fast.backends.interface import Inputs
-from tae_fast.masks import real_tokens
+from tae_fast import arguments, autograd, internals, reference
+from tae_fast.arguments import DTYPES, BackendName, Gate
+from tae_fast.ops import Call, Results, without_autocast
+from tae_fast.tokens import real_tokens, unnest
 
-__all__ = ["Attention", "attention", "tae"]
+__all__ = ["Attention", "attention", "tae", "topic_vectors"]
 
 
 class Attention(NamedTuple):
-    """With `pooled = (share[:, :, None] * hidden).sum(1)` over the real tokens, TAE's output is `pooled` for the
-    topic gate and `gate * pooled` for the feature gate."""
+    """With `pooled` the sum of `share * state` over a document's real tokens, TAE's output is `pooled` for the topic
+    gate and `gate * pooled` for the feature gate. Shapes are for padded input, then for T tokens in any other form."""
 
-    weights: Tensor  # [B, N, L]: each topic's attention, which sums to 1 over the real tokens
+    weights: Tensor  # [B, N, L] or [N, T]: each topic's attention, which sums to 1 over a document's real tokens
     gate: Tensor  # [B, N] for the topic gate, [B, D] for the feature gate
-    share: Tensor  # [B, L]: each token's share of the output, 0 at padding
+    share: Tensor  # [B, L] or [T]: each token's share of the output, 0 at padding
 
 
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -28,37 +29,15 @@ def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in DTYPES[:3] else tensor
 
 
-def _prepare(
-    hidden: Tensor, mask: Tensor | None, weights: dict[str, Tensor], query_bias: Tensor | None, gate: str, backend: str
-) -> Inputs:
-    check_switches(gate, backend)
-    check_batch(hidden, mask)
-    if query_bias is not None:
-        weights["query_bias"] = query_bias
-    if (dtype := ops.autocast_dtype(hidden.device)) is not None:
-        hidden = _autocast(hidden, dtype)
-        weights = {name: _autocast(weight, dtype) for name, weight in weights.items()}
-    check_weights(hidden, weights, gate == "feature")
-    return Inputs(
-        hidden.contiguous(),  # here, so that the backward finds the copy
-        mask.detach() if mask is not None and mask.requires_grad else mask,
-        reference.project_topics(weights["topics"], weights["query_weight"], weights.get("query_bias")),
-        weights["key_weight"],
-        weights["score_weight"],
-        weights["gate_down"],
-        weights["gate_up"],
-        gate == "feature",
-    )
-
-
 def _exporting_to_onnx() -> bool:
     tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
     return tracing and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def tae(
+def _encode(
     hidden: Tensor,
-    mask: Tensor | None = None,
+    mask: Tensor | None,
+    with_vectors: bool,
     *,
     topics: Tensor,
     query_weight: Tensor,
@@ -67,13 +46,25 @@ def tae(
     gate_down: Tensor,
     gate_up: Tensor,
     query_bias: Tensor | None = None,
+    offsets: Tensor | None = None,
+    index: Tensor | None = None,
+    max_length: int | None = None,
     gate: Gate = "topic",
     backend: BackendName = "auto",
-) -> Tensor:
-    """Pools `hidden`, [B, L, D], into [B, D]. `mask`, [B, L], is True or positive at real tokens.
+) -> tuple[Call, Results | reference.Encoding]:
+    """Checks the arguments, once, and runs the backend."""
+    arguments.check_switches(gate, backend)
+    if isinstance(hidden, Tensor) and hidden.is_nested:
+        arguments.check_nested(hidden, mask, offsets, index)
+        hidden, offsets = unnest(hidden)
+    arguments.check_hidden(hidden)
+    if offsets is None:
+        arguments.check_padded(hidden, mask, index)
+        max_length = None
+    else:
+        arguments.check_packed(hidden, mask, offsets, index, max_length)
+        hidden = hidden.squeeze(0) if hidden.dim() == 3 else hidden
 
-    The weights are named and shaped as the parameters of `TAE`. A `key_weight` of [N, A, D] means per-topic weights.
-    """
     weights = {
         "topics": topics,
         "query_weight": query_weight,
@@ -82,40 +73,77 @@ def tae(
         "gate_down": gate_down,
         "gate_up": gate_up,
     }
-    inputs = _prepare(hidden, mask, weights, query_bias, gate, backend)
+    if query_bias is not None:
+        weights["query_bias"] = query_bias
+    if (dtype := internals.autocast_dtype(hidden.device)) is not None:
+        hidden = _autocast(hidden, dtype)
+        weights = {name: _autocast(weight, dtype) for name, weight in weights.items()}
+    arguments.check_weights(hidden, weights, gate == "feature")
+
     no_kernels = backend == "auto" and not (hidden.is_cpu or hidden.is_cuda)
-    if backend == "reference" or no_kernels or _exporting_to_onnx():
-        real = None if inputs.mask is None else real_tokens(inputs.mask)
-        return reference.encode(inputs.hidden, real, *inputs[2:]).to(inputs.hidden.dtype)  # CUDA autocast widens sums
-    return autograd.encode(inputs, backend)
+    plain = backend == "reference" or no_kernels or _exporting_to_onnx()
+    if mask is not None and mask.dtype != torch.bool:
+        mask = real_tokens(mask.detach(), internals.inside_transform() if plain else not internals.unobserved(mask))
+    call = Call(
+        hidden=hidden.contiguous(),  # here, so that the backward finds the copy
+        real=mask,
+        offsets=offsets,
+        index=index,
+        queries=reference.project_topics(weights["topics"], weights["query_weight"], weights.get("query_bias")),
+        key_weight=weights["key_weight"],
+        score_weight=weights["score_weight"],
+        gate_down=weights["gate_down"],
+        gate_up=weights["gate_up"],
+        max_length=max_length,
+        feature_gate=gate == "feature",
+        backend=backend,
+        with_vectors=with_vectors,
+    )
+    if not plain:
+        return call, autograd.encode(call)
+    inputs = call.inputs()
+    inputs.tokens.check()
+    encoding = reference.encode(inputs)
+    return call, encoding._replace(output=encoding.output.to(hidden.dtype))  # CUDA's autocast widens sums
 
 
-@torch.no_grad()
-def attention(
-    hidden: Tensor,
-    mask: Tensor | None = None,
-    *,
-    topics: Tensor,
-    query_weight: Tensor,
-    key_weight: Tensor,
-    score_weight: Tensor,
-    gate_down: Tensor,
-    gate_up: Tensor,
-    query_bias: Tensor | None = None,
-    gate: Gate = "topic",
-    backend: BackendName = "auto",
-) -> Attention:
-    """What `tae` attends to, for inspection: it carries no gradient."""
-    weights = {
-        "topics": topics,
-        "query_weight": query_weight,
-        "key_weight": key_weight,
-        "score_weight": score_weight,
-        "gate_down": gate_down,
-        "gate_up": gate_up,
-    }
-    inputs = _prepare(hidden, mask, weights, query_bias, gate, backend)
-    output, alpha, summary, _ = ops.encode(*inputs, backend, False)
-    opened = reference.excite(summary, gate_down.to(summary.dtype), gate_up.to(summary.dtype))
-    share = (alpha if inputs.feature_gate else alpha * opened[:, None, :]).sum(2)
-    return Attention(alpha.mT.to(output.dtype), opened.to(output.dtype), share.to(output.dtype))
+def _explain(call: Call, results: Results | reference.Encoding) -> Attention:
+    attention, summary, dtype = results.attention, results.summary, results.output.dtype
+    with without_autocast(attention.device):
+        gate = reference.excite(summary, call.gate_down.to(summary.dtype), call.gate_up.to(summary.dtype))
+    if call.feature_gate:
+        share = attention.sum(-1)
+    elif call.offsets is None:
+        share = (attention * gate[:, None, :]).sum(-1)
+    else:  # unlike indexing, `embedding` sums its gradient in a fixed order
+        share = (attention * embedding(call.inputs().tokens.document_of_each(), gate)).sum(-1)
+    if call.real is not None:
+        share = share.masked_fill(~call.real, 0)  # so that the gate's gradient takes nothing from padding
+    return Attention(attention.mT.to(dtype), gate.to(dtype), share.to(dtype))
+
+
+@overload
+def tae(
+    hidden: Tensor, mask: Tensor | None = None, *, return_attention: Literal[False] = False, **keywords: Any
+) -> Tensor: ...
+@overload
+def tae(
+    hidden: Tensor, mask: Tensor | None = None, *, return_attention: bool, **keywords: Any
+) -> tuple[Tensor, Attention] | Any: ...
+def tae(hidden: Tensor, mask: Tensor | None = None, *, return_attention: bool = False, **keywords: Any) -> Any:
+    """`TAE.forward`. Its keywords `offsets`, `index` and `max_length` are joined by the constructor's `gate` and
+    `backend`, and by the weights: `topics`, `query_weight`, `key_weight`, `score_weight`, `gate_down`, `gate_up` and
+    optionally `query_bias`. A `key_weight` of [N, A, D] means per-topic weights."""
+    call, results = _encode(hidden, mask, False, **keywords)
+    return (results.output, _explain(call, results)) if return_attention else results.output
+
+
+def attention(hidden: Tensor, mask: Tensor | None = None, **keywords: Any) -> Attention:
+    """`TAE.attention`, with the keywords of `tae`."""
+    return _explain(*_encode(hidden, mask, False, **keywords))
+
+
+def topic_vectors(hidden: Tensor, mask: Tensor | None = None, **keywords: Any) -> Tensor:
+    """`TAE.topic_vectors`, with the keywords of `tae`."""
+    _, results = _encode(hidden, mask, True, **keywords)
+    return results.topic_vectors.to(results.output.dtype)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from tae_fast import functional
 from tae_fast.arguments import BackendName, Gate, check_switches
 
+QUERY_SPREAD = 1.5  # the standard deviation at which shared queries start
+
 
 def _size(name: str, value: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -77,12 +79,19 @@ class TAE(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Topics are Xavier-uniform. The rest start as in `nn.Linear`: uniform within 1 / sqrt(fan-in)."""
+        """As in `nn.Linear`, uniform within 1 / sqrt(fan-in), and topics Xavier-uniform; but shared queries are large.
+
+        Near 0 tanh is linear, so a small query only adds a constant to a topic's scores, which the softmax removes.
+        Topics that share their weights would then all attend alike.
+        """
         nn.init.xavier_uniform_(self.topics)
         for weight in self.query_weight, self.key_weight, self.score_weight, self.gate_down, self.gate_up:
             nn.init.uniform_(weight, -1 / math.sqrt(weight.shape[-1]), 1 / math.sqrt(weight.shape[-1]))
         if self.query_bias is not None:
             nn.init.uniform_(self.query_bias, -1 / math.sqrt(self.topic_dim), 1 / math.sqrt(self.topic_dim))
+        if not self.per_topic:
+            for factor in self.topics, self.query_weight:  # of equal size, so that a step moves the queries least
+                nn.init.normal_(factor, std=math.sqrt(QUERY_SPREAD / math.sqrt(self.topic_dim)))
 
     def _keywords(self) -> dict[str, Any]:
         return {
@@ -97,13 +106,35 @@ class TAE(nn.Module):
             "backend": self.backend,
         }
 
-    def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`mask`, [B, L], is True or positive at real tokens: the opposite of torch's `key_padding_mask`."""
-        return functional.tae(hidden, mask, **self._keywords())
+    def forward(
+        self,
+        hidden: Tensor,
+        mask: Tensor | None = None,
+        *,
+        offsets: Tensor | None = None,
+        index: Tensor | None = None,
+        max_length: int | None = None,
+        return_attention: bool = False,
+    ) -> Any:
+        """The output, [B, D]; with `return_attention`, the pair of it and `attention(...)` from one pass.
 
-    def attention(self, hidden: Tensor, mask: Tensor | None = None) -> functional.Attention:
-        """Each topic's attention, the gate, and each token's share of the output. It carries no gradient."""
-        return functional.attention(hidden, mask, **self._keywords())
+        Args:
+            hidden: padded states, [B, L, D]; a jagged nested tensor, [B, j, D]; or with `offsets`, rows, [R, D].
+            mask: [B, L], True or positive at real tokens: the opposite of torch's `key_padding_mask`.
+            offsets: [B + 1]. Document b has the tokens from `offsets[b]` up to `offsets[b + 1]`.
+            index: [T]. Token t's state is `hidden[index[t]]`, and each row is scored once. By default it is row t.
+            max_length: the longest document's length, as a hint for a GPU's launch. No value gives a wrong result.
+        """
+        layout: dict[str, Any] = {"offsets": offsets, "index": index, "max_length": max_length}
+        return functional.tae(hidden, mask, **layout, return_attention=return_attention, **self._keywords())
+
+    def attention(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> functional.Attention:
+        """Each topic's attention, the gate, and each token's share of the output, for the input of `forward`."""
+        return functional.attention(hidden, mask, **layout, **self._keywords())
+
+    def topic_vectors(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Tensor:
+        """What each topic pools before the gate, [B, N, D], for the input of `forward`."""
+        return functional.topic_vectors(hidden, mask, **layout, **self._keywords())
 
     def extra_repr(self) -> str:
         names = "topic_dim", "attention_dim", "per_topic", "gate", "gate_dim", "backend"

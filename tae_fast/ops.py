@@ -1,154 +1,224 @@
 """The `torch.library` ops `tae_fast::encode` and `tae_fast::encode_backward`: what a graph holds of TAE.
 
-The backend is picked inside the op, so one compiled or exported graph runs wherever it is loaded.
-Their derivatives are in autograd.py.
+The backend is picked inside the op, so one compiled or exported graph runs wherever it is loaded. An op's arguments and
+results are the fields of the named tuples below, from which its schema is written. Its derivatives are in autograd.py.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from tae_fast import backends
-from tae_fast.backends.interface import Backend, Gradients, Inputs, Needs, Saved, accumulation_dtype
+from tae_fast import backends, internals
+from tae_fast.backends.interface import Backend, Gradients, Inputs, Needs, Saved, Upstream, accumulation_dtype
+from tae_fast.tokens import Tokens
 
 Result = TypeVar("Result")
-_PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None), bool, str])
 
-# Both ops begin with the fields of `Inputs` and the backend's name.
-_HEAD = (
-    "Tensor hidden, Tensor? mask, Tensor queries, Tensor key_weight, Tensor score_weight, "
-    "Tensor gate_down, Tensor gate_up, bool feature_gate, str backend"
-)
+
+class Call(NamedTuple):
+    """The arguments of `encode`, which also lead those of `encode_backward`."""
+
+    hidden: Tensor  # [B, L, D], or with offsets [R, D]
+    real: Tensor | None  # [B, L], bool
+    offsets: Tensor | None
+    index: Tensor | None
+    queries: Tensor
+    key_weight: Tensor
+    score_weight: Tensor
+    gate_down: Tensor
+    gate_up: Tensor
+    max_length: int | None
+    feature_gate: bool
+    backend: str
+    with_vectors: bool  # whether the topic vectors are wanted
+    training: bool = False  # whether to keep what a backward would otherwise compute again
+
+    @property
+    def differentiable(self) -> tuple[Tensor, ...]:
+        """The fields that `DIFFERENTIABLE` names."""
+        return self.hidden, self.queries, self.key_weight, self.score_weight, self.gate_down, self.gate_up
+
+    def inputs(self) -> Inputs:
+        hidden, *weights = [tensor.contiguous() for tensor in self.differentiable]
+        layout = _contiguous(self.real), _contiguous(self.offsets), _contiguous(self.index)
+        return Inputs._make([Tokens.of(hidden, *layout, self.max_length), *weights, self.feature_gate])
+
+
+DIFFERENTIABLE = ("hidden", "queries", "key_weight", "score_weight", "gate_down", "gate_up")  # in the order of `Needs`
+
+
+class Results(NamedTuple):
+    """The results of `encode`. The first four are those of `reference.Encoding`, and are differentiable."""
+
+    output: Tensor
+    attention: Tensor
+    summary: Tensor
+    topic_vectors: Tensor  # empty unless wanted
+    kept: Tensor
+
+
+class Return(NamedTuple):
+    """The arguments of `encode_backward` that follow the call's: what was saved, and the gradients that came back."""
+
+    attention: Tensor
+    summary: Tensor
+    kept: Tensor
+    grad_output: Tensor
+    grad_attention: Tensor | None
+    grad_summary: Tensor | None
+    grad_topic_vectors: Tensor | None
+    needs: Sequence[bool]  # for each of `DIFFERENTIABLE`. A gradient that is not needed is returned empty.
+
+
+def split(arguments: Sequence[Any]) -> tuple[Call, Return]:
+    """Names the arguments of `encode_backward`, or anything that has an entry for each."""
+    return Call._make(arguments[: len(Call._fields)]), Return._make(arguments[len(Call._fields) :])
+
+
+def _schema(*tuples: type) -> str:
+    types = {Tensor: "Tensor", Tensor | None: "Tensor?", int | None: "SymInt?", bool: "bool", str: "str"}
+    types[Sequence[bool]] = "bool[]"
+    return ", ".join(f"{types[kind]} {name}" for fields in tuples for name, kind in fields.__annotations__.items())
+
+
 library = torch.library.Library("tae_fast", "DEF")
+library.define(f"encode({_schema(Call)}) -> ({_schema(Results)})", tags=torch.Tag.pt2_compliant_tag)
 library.define(
-    f"encode({_HEAD}, bool keep_keys) -> (Tensor output, Tensor weights, Tensor summary, Tensor keys)",
-    tags=torch.Tag.pt2_compliant_tag,
-)
-library.define(
-    f"encode_backward({_HEAD}, Tensor weights, Tensor summary, Tensor keys, Tensor grad_output, bool[] needs)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",  # a gradient that is not needed is empty
+    f"encode_backward({_schema(Call, Return)}) -> ({', '.join(f'Tensor grad_{name}' for name in DIFFERENTIABLE)})",
     tags=torch.Tag.pt2_compliant_tag,
 )
 encode = torch.ops.tae_fast.encode.default
 encode_backward = torch.ops.tae_fast.encode_backward.default
 
 
-def _contiguous(arguments: Sequence[Any]) -> list[Any]:
-    return [None if argument is None else argument.contiguous() for argument in arguments]
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
-def _inputs(arguments: Sequence[Any]) -> Inputs:
-    return Inputs._make([*_contiguous(arguments[:7]), arguments[7]])
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if internals.autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
 
 
-def _run(name: str, device: torch.device, call: Callable[[Backend], Result]) -> Result:
-    if forward_ad._current_level >= 0:  # an op without a rule would drop the tangents silently
+def _run(call: Call, work: Callable[[Backend], Result]) -> Result:
+    if internals.inside_forward_mode():  # an op without a rule would drop the tangents silently
         raise NotImplementedError(
             'the fused TAE has no forward-mode derivative (jvp, jacfwd, hessian); backend="reference" has one'
         )
-    if autocast_dtype(device) is None:
-        return backends.run(name, device, call)
-    with torch.autocast(device.type, enabled=False):  # it would change the dtype behind a kernel's addresses
-        return backends.run(name, device, call)
+    device = call.hidden.device
+    with without_autocast(device):  # it would change the dtype behind a kernel's addresses
+        return backends.run(call.backend, device, work)
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """None unless autocast is on for this device."""
-    if not torch._C._is_any_autocast_enabled() and device.type in ("cpu", "cuda"):
-        return None
-    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if enabled else None
+def _is_empty(tokens: Tokens) -> bool:
+    return not (tokens.documents and tokens.total and tokens.values.shape[0])
 
 
-def _empty_outputs(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, keep_keys = Inputs(*arguments[:8]), arguments[9]
-    hidden, (topics, attention_dim) = inputs.hidden, inputs.queries.shape
-    batch, length, width = hidden.shape
+def _empty_results(*arguments: Any) -> Results:
+    call = Call._make(arguments)
+    inputs, hidden = call.inputs(), call.hidden
+    documents, topics, width = inputs.tokens.documents, call.queries.shape[0], hidden.shape[-1]
+    positions = hidden.shape[:2] if call.offsets is None else (inputs.tokens.total,)
     wide = accumulation_dtype(hidden.dtype)
-    return (
-        hidden.new_empty(batch, width),
-        hidden.new_empty(batch, length, topics, dtype=wide),
-        hidden.new_empty(batch, width if inputs.feature_gate else topics, dtype=wide),
-        hidden.new_empty(batch * length if keep_keys and not inputs.per_topic else 0, attention_dim),
+    return Results(
+        output=hidden.new_empty(documents, width),
+        attention=hidden.new_empty(*positions, topics, dtype=wide),
+        summary=hidden.new_empty(documents, width if call.feature_gate else topics, dtype=wide),
+        topic_vectors=hidden.new_empty((documents, topics, width) if call.with_vectors else 0),
+        kept=hidden.new_empty(inputs.kept_shape(call.training)),
     )
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, needs = Inputs(*arguments[:8]).differentiable, arguments[13]
-    return tuple(tensor.new_empty(tensor.shape if need else 0) for tensor, need in zip(tensors, needs, strict=True))
+    call, returned = split(arguments)
+    pairs = zip(call.differentiable, returned.needs, strict=True)
+    return tuple(tensor.new_empty(tensor.shape if need else 0) for tensor, need in pairs)
 
 
 def _encode(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs = _inputs(arguments)
-    name, keep_keys, device = arguments[8], arguments[9] and not inputs.per_topic, inputs.hidden.device
-    if inputs.hidden.numel() == 0:
-        _run(name, device, lambda backend: None)  # a named backend that cannot run still raises
-        return tuple(output.zero_() for output in _empty_outputs(*arguments))
-    output, saved = _run(name, device, lambda backend: backend.forward(inputs, keep_keys))
-    return output, *saved
+    call = Call._make(arguments)
+    inputs = call.inputs()
+    if _is_empty(inputs.tokens):
+        _run(call, lambda backend: inputs.tokens.check())  # a named backend that cannot run still raises
+        return tuple(result.zero_() for result in _empty_results(*call))
+
+    def work(backend: Backend) -> tuple[Tensor, ...]:
+        output, (attention, summary, kept) = backend.forward(inputs, call.training)
+        vectors = backend.topic_vectors(inputs.tokens, attention) if call.with_vectors else output.new_empty(0)
+        if call.offsets is None:
+            attention = attention.view(inputs.tokens.documents, -1, attention.shape[1])
+        return output, attention, summary, vectors, kept
+
+    return _run(call, work)
 
 
 def _encode_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, name = _inputs(arguments), arguments[8]
-    weights, summary, keys, grad_output = _contiguous(arguments[9:13])
-    needs = Needs(*arguments[13])
-    if inputs.hidden.numel() == 0:
+    call, returned = split(arguments)
+    inputs, needs = call.inputs(), Needs._make(returned.needs)
+    if _is_empty(inputs.tokens):
         return tuple(gradient.zero_() for gradient in _empty_gradients(*arguments))
 
-    def run(backend: Backend) -> Gradients:
-        saved = Saved(weights, summary, keys)
-        if not inputs.per_topic and len(keys) == 0:  # the forward was traced or mapped as if no backward would follow
-            saved = backend.forward(inputs, True)[1]
-        return backend.backward(inputs, saved, grad_output, needs)
+    def by_token(tensor: Tensor) -> Tensor:
+        return tensor.contiguous().flatten(0, -2)
 
-    gradients: Sequence[Any] = _run(name, inputs.hidden.device, run)
+    def work(backend: Backend) -> Gradients:
+        saved = Saved(by_token(returned.attention), returned.summary.contiguous(), returned.kept.contiguous())
+        if not (inputs.per_topic or call.training):  # the forward was traced or mapped as if no backward would follow
+            _, saved = backend.forward(inputs, True)
+        grad_attention = None if returned.grad_attention is None else by_token(returned.grad_attention)
+        direct = None
+        if returned.grad_topic_vectors is not None and call.with_vectors:
+            through_vectors, direct = backend.topic_vectors_backward(
+                inputs.tokens, saved.attention, returned.grad_topic_vectors.contiguous(), needs.values
+            )
+            grad_attention = through_vectors if grad_attention is None else through_vectors.add_(grad_attention)
+        upstream = Upstream(returned.grad_output.contiguous(), grad_attention, _contiguous(returned.grad_summary))
+        gradients = backend.backward(inputs, saved, upstream, needs)
+        if needs.values and gradients.values is not None:
+            values = gradients.values if direct is None else gradients.values.add_(direct)
+            gradients = gradients._replace(values=values.view(call.hidden.shape))
+        return gradients
+
+    gradients: Sequence[Any] = _run(call, work)
+    hidden = call.hidden
     return tuple(
-        gradient.to(grad_output.dtype) if need else grad_output.new_empty(0)
+        gradient.to(hidden.dtype) if need else hidden.new_empty(0)
         for gradient, need in zip(gradients, needs, strict=True)
     )
 
 
 def encode_cheaply(*arguments: Any) -> tuple[Tensor, ...]:
-    """`encode` where autograd records nothing. The dispatcher would take a quarter of a small call's time, so it is
-    skipped unless a tracer, mode, transform, profiler or tensor subclass could be listening."""
-    if (
-        torch.compiler.is_compiling()
-        or not _PLAIN_TYPES.issuperset(map(type, arguments))
-        or arguments[0].is_meta
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
-    ):
-        return encode(*arguments)
-    return _encode(*arguments)
+    """`encode` where autograd records nothing, without the dispatcher if nobody could tell."""
+    hidden, *_ = arguments
+    return (_encode if internals.unobserved(*arguments) and not hidden.is_meta else encode)(*arguments)
 
 
 def _map_by_loop(op: Callable[..., Any], size: int, dims: Sequence[Any], arguments: Sequence[Any]) -> Any:
-    def sample(index: int) -> list[Any]:
+    def sample(number: int) -> list[Any]:
         pairs = zip(arguments, dims, strict=True)
-        return [argument.select(dim, index) if isinstance(dim, int) else argument for argument, dim in pairs]
+        return [argument.select(dim, number) if isinstance(dim, int) else argument for argument, dim in pairs]
 
-    outputs = tuple(map(torch.stack, zip(*(op(*sample(index)) for index in range(size)), strict=True)))
+    outputs = tuple(map(torch.stack, zip(*(op(*sample(number)) for number in range(size)), strict=True)))
     return outputs, (0,) * len(outputs)
 
 
 def _map_encode(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
-    """Mapped inputs join the batch, in one call. Mapped weights take a call each, as do keys that must be kept."""
-    size = info.batch_size
-    if arguments[9] or any(dim is not None for dim in dims[2:7]):
+    """Mapped padded inputs join the batch, in one call. All else takes a call for each sample."""
+    call, mapped, size = Call._make(arguments), Call._make(dims), info.batch_size
+    _, *weight_dims = mapped.differentiable
+    if call.training or call.with_vectors or call.offsets is not None or any(dim is not None for dim in weight_dims):
         return _map_by_loop(encode, size, dims, arguments)
-    hidden, mask = (
-        None if tensor is None else tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-        for tensor, dim in zip(arguments[:2], dims, strict=False)
-    )
-    assert hidden is not None
-    *outputs, keys = encode(hidden.flatten(0, 1), None if mask is None else mask.flatten(0, 1), *arguments[2:])
-    return (*(output.unflatten(0, hidden.shape[:2]) for output in outputs), keys), (0, 0, 0, None)
+
+    def leading(tensor: Tensor, dim: Any) -> Tensor:
+        return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+    hidden = leading(call.hidden, mapped.hidden)
+    real = None if call.real is None else leading(call.real, mapped.real).flatten(0, 1)
+    joined = Results._make(encode(*call._replace(hidden=hidden.flatten(0, 1), real=real)))
+    apart = [tensor.unflatten(0, hidden.shape[:2]) for tensor in (joined.output, joined.attention, joined.summary)]
+    return (*apart, joined.topic_vectors, joined.kept), (0, 0, 0, None, None)
 
 
 def _map_encode_backward(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
@@ -157,7 +227,7 @@ def _map_encode_backward(info: Any, dims: Sequence[Any], *arguments: Any) -> Any
 
 library.impl("encode", _encode, "CompositeExplicitAutograd")
 library.impl("encode_backward", _encode_backward, "CompositeExplicitAutograd")
-torch.library.register_fake(encode, _empty_outputs, lib=library)
+torch.library.register_fake(encode, lambda *arguments: tuple(_empty_results(*arguments)), lib=library)
 torch.library.register_fake(encode_backward, _empty_gradients, lib=library)
 torch.library.register_vmap(encode, _map_encode, lib=library)
 torch.library.register_vmap(encode_backward, _map_encode_backward, lib=library)

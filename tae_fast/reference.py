@@ -3,9 +3,21 @@
 B documents, L tokens, D features, N topics, attention size A. Weights with a leading N are per topic.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+
+from tae_fast.backends.interface import Inputs, accumulation_dtype
+from tae_fast.tokens import Tokens
+
+
+class Encoding(NamedTuple):
+    output: Tensor  # [B, D]: x
+    attention: Tensor  # [B, L, N] for padded input, and [T, N] for T packed tokens: alpha
+    summary: Tensor  # [B, D] or [B, N]: z
+    topic_vectors: Tensor  # [B, N, D]: c
 
 
 def project_topics(topics: Tensor, query_weight: Tensor, query_bias: Tensor | None) -> Tensor:
@@ -41,24 +53,39 @@ def excite(summary: Tensor, gate_down: Tensor, gate_up: Tensor) -> Tensor:
     return torch.sigmoid(linear(torch.relu(linear(summary, gate_down)), gate_up))
 
 
-def encode(
-    hidden: Tensor,
-    real: Tensor | None,
-    queries: Tensor,
-    key_weight: Tensor,
-    score_weight: Tensor,
-    gate_down: Tensor,
-    gate_up: Tensor,
-    feature_gate: bool,
-) -> Tensor:
-    """Equations (1) to (7): [B, L, D] to [B, D]. `real` is a boolean [B, L], False at padding."""
-    if real is not None:
-        hidden = hidden.masked_fill(~real[:, :, None], 0)  # padding may hold NaN
-    scores = score(hidden, queries, key_weight, score_weight)  # (2)
-    weights = attend(scores, real)  # (1)
-    contexts = weights @ hidden  # (3) [B, N, D]
-    squeezed = 1 if feature_gate else 2
-    summary = contexts.mean(squeezed)  # (4) [B, D] or [B, N]
-    gate = excite(summary, gate_down, gate_up)  # (5)
-    gated = gate.unsqueeze(squeezed) * contexts  # (6)
-    return gated.sum(1)  # (7)
+def encode(inputs: Inputs) -> Encoding:
+    """Equations (1) to (7)."""
+    tokens, scoring = inputs.tokens, (inputs.queries, inputs.key_weight, inputs.score_weight)
+    values = tokens.without_junk()
+    if tokens.offsets is None:
+        hidden = values.view(tokens.documents, tokens.max_length, values.shape[1])  # type: ignore[arg-type]
+        real = None if tokens.real is None else tokens.real.view(hidden.shape[:2])
+        attention = attend(score(hidden, *scoring), real).mT  # (2) and (1)
+        topic_vectors = attention.mT @ hidden  # (3)
+    else:
+        attention = attend_packed(score(values[None], *scoring)[0].T, tokens)
+        states = values if tokens.index is None else values[tokens.index]
+        terms = attention[:, :, None] * states[:, None, :]  # [T, N, D]
+        topic_vectors = sum_by_document(terms, tokens).to(values.dtype)
+    squeezed = 1 if inputs.feature_gate else 2
+    summary = topic_vectors.mean(squeezed)  # (4)
+    gate = excite(summary, inputs.gate_down, inputs.gate_up)  # (5)
+    gated = gate.unsqueeze(squeezed) * topic_vectors  # (6)
+    return Encoding(gated.sum(1), attention, summary, topic_vectors)  # (7)
+
+
+def sum_by_document(terms: Tensor, tokens: Tokens) -> Tensor:
+    """[T, ...] to [B, ...]."""
+    documents = tokens.document_of_each().view(-1, *[1] * (terms.dim() - 1)).expand_as(terms)
+    return terms.new_zeros(tokens.documents, *terms.shape[1:]).scatter_add(0, documents, terms)
+
+
+def attend_packed(scores: Tensor, tokens: Tokens) -> Tensor:
+    """Equation (1) where documents have no common length: the rows' scores, [R, N], to [T, N], in float32 or wider."""
+    scores = scores.to(accumulation_dtype(scores.dtype))
+    scores = scores if tokens.index is None else scores[tokens.index]
+    documents = tokens.document_of_each()
+    peaks = scores.new_full((tokens.documents, scores.shape[1]), -torch.inf)
+    peaks = peaks.scatter_reduce(0, documents[:, None].expand_as(scores), scores.detach(), "amax")
+    powers = (scores - peaks[documents]).exp()
+    return powers / sum_by_document(powers, tokens)[documents]

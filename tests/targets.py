@@ -37,7 +37,7 @@ BACKENDS = [CPU, FALLBACK, *GPU_CODE]  # for tests of how TAE fits into PyTorch
 
 
 def activate(target, monkeypatch):
-    """Routes `target.backend` to the target, or skips. Returns a live count of its forward and backward calls."""
+    """Routes `target.backend` to the target, or skips. Returns a live count of the calls of its functions."""
     if target.device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if target.name == "triton-interpreted" and torch.cuda.is_available():
@@ -71,6 +71,6 @@ def activate(target, monkeypatch):
 
         return call
 
-    for name in "forward", "backward":
+    for name in "forward", "backward", "topic_vectors", "topic_vectors_backward":
         monkeypatch.setattr(module, name, counted(name, getattr(module, name)))
     return calls

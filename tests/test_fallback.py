@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import targets
-from problems import assert_accurate, both_weightings, every_architecture, make_problem, misses
+from accuracy import misses
+from problems import assert_accurate, both_weightings, every_architecture, make_problem
 from tae_fast import BackendUnavailable, backends, functional
 from tae_fast.backends import cuda
 
@@ -121,7 +122,7 @@ def test_cuda_finishes_a_step_that_triton_began(ran, monkeypatch, architecture):
         output.backward(problem.grad_output)
     assert ran.triton["forward"] == 1 and ran.cuda == {"backward": 1}
     found = {"output": output.detach()} | {name: leaf.grad for name, leaf in leaves.items()}
-    assert not misses(found, problem.run("reference"), problem.to(torch.float64).run("reference"))
+    assert not misses(found, problem)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from problems import (
+    EXTRAS,
     assert_accurate,
     assert_identical,
     both_weightings,
     every_architecture,
     every_dtype,
+    every_layout,
     make_problem,
 )
 
@@ -81,6 +83,7 @@ def test_mask_forms_agree(target, dtype):
     assert_identical(replace(problem, mask=strided).run(target.backend), problem.run(target.backend))
 
 
+@pytest.mark.launches_nothing
 @pytest.mark.parametrize("value", [-torch.inf, -1, torch.nan])
 def test_an_additive_mask_is_refused(target, value):
     if target.device == "cuda":
@@ -126,7 +129,7 @@ ODD_SIZES = {
 def test_odd_sizes(kernels, architecture, name, size):
     if kernels.simulated and size == 100_000:
         pytest.skip("too slow in simulation")
-    assert_accurate(make_problem(kernels, architecture, mask="holes", **{name: size}), kernels)
+    assert_accurate(make_problem(kernels, architecture, mask="holes", **{name: size}), kernels, cancelling=size == 1)
 
 
 @both_weightings
@@ -155,7 +158,7 @@ def test_saturation(kernels, architecture, dtype, size):
 def test_huge_keys_beside_small_queries(kernels, architecture, dtype):
     problem = make_problem(kernels, architecture, dtype=dtype)
     problem.tensors["key_weight"] *= 3000
-    assert all(tensor.isfinite().all() for tensor in assert_accurate(problem, kernels).values())
+    assert all(tensor.isfinite().all() for tensor in assert_accurate(problem, kernels, cancelling=True).values())
 
 
 @both_weightings
@@ -163,7 +166,7 @@ def test_fp16_sums_do_not_overflow(target, architecture):
     problem = make_problem(target, architecture, batch=1, length=4096, dtype=torch.float16, mask="none")
     problem.tensors["hidden"].fill_(100)
     problem.tensors["gate_down"] /= 100
-    assert all(tensor.isfinite().all() for tensor in assert_accurate(problem, target).values())
+    assert all(tensor.isfinite().all() for tensor in assert_accurate(problem, target, cancelling=True).values())
 
 
 @every_architecture
@@ -177,9 +180,10 @@ def test_frozen_parts(kernels, architecture, wanted):
 
 
 @both_weightings
-def test_a_step_repeats_bit_for_bit(target, architecture):
+@every_layout
+def test_a_step_repeats_bit_for_bit(target, architecture, layout):
     sizes, repeats = ({}, 2) if target.simulated else ({"batch": 7, "length": 300, "attention_dim": 64}, 20)
-    problem = make_problem(target, architecture, **sizes)
+    problem = make_problem(target, architecture, layout=layout, extras=() if target.simulated else EXTRAS, **sizes)
     first = problem.run(target.backend)
     for _ in range(repeats):
         assert_identical(problem.run(target.backend), first)

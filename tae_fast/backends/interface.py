@@ -1,8 +1,9 @@
-"""What a backend takes and returns.
+"""What a backend takes and returns. docs/kernels.md has the glossary, and `tae_fast.tokens` the layout.
 
-A backend is a module with the three functions of `Backend`. Its caller has checked shapes, dtypes and devices, turned
-autocast and autograd off, and dealt with B = 0 and L = 0. Every tensor is contiguous, though not aligned beyond its
-element size. A backend changes no argument, writes every element that it returns, and keeps no tensor between calls.
+A backend is a module with the functions of `Backend`. Its caller has checked shapes, dtypes and devices, turned
+autocast and autograd off, and dealt with B, T or R of 0. Every tensor is contiguous, though not aligned beyond its
+element size. A backend changes no argument, writes every element that it returns unless this file says otherwise, and
+keeps no tensor between calls. "Wide" means the accumulation dtype.
 """
 
 from typing import NamedTuple, Protocol
@@ -10,16 +11,19 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tae_fast.tokens import Tokens
+
+KEPT_TANH_BYTES = 1 << 30  # the most that a forward with per-topic weights keeps of its tanh, on the CPU
+
 
 class BackendUnavailable(RuntimeError):
     """A backend cannot run here. The message gives the cause and the cure."""
 
 
 class Inputs(NamedTuple):
-    """All but the mask share one dtype."""
+    """The tokens' values and the weights share one dtype."""
 
-    hidden: Tensor  # [B, L, D]
-    mask: Tensor | None  # [B, L] as the user gave it: the forward refuses negative and NaN values
+    tokens: Tokens
     queries: Tensor  # [N, A]
     key_weight: Tensor  # [A, D], or [N, A, D] per topic
     score_weight: Tensor  # [A], or [N, A] per topic
@@ -34,23 +38,42 @@ class Inputs(NamedTuple):
     @property
     def differentiable(self) -> tuple[Tensor, ...]:
         """The tensors that have a gradient, in the order of `Needs` and `Gradients`."""
-        return self.hidden, *self[2:7]
+        return self.tokens.values, self.queries, self.key_weight, self.score_weight, self.gate_down, self.gate_up
+
+    def kept_shape(self, training: bool) -> tuple[int, int]:
+        """The shape of `Saved.kept`. A graph is traced before its backend is picked, so no backend decides it."""
+        values, (topics, attention_dim) = self.tokens.values, self.queries.shape
+        if not self.per_topic:
+            return values.shape[0] if training else 0, attention_dim
+        columns = topics * attention_dim
+        if not (training and values.is_cpu):
+            return 0, columns
+        return torch.sym_min(values.shape[0], KEPT_TANH_BYTES // (columns * values.itemsize)), columns
 
 
 class Saved(NamedTuple):
     """What the forward leaves for the backward. On a GPU, one backend's backward can follow another's forward."""
 
-    weights: Tensor  # [B, L, N] in the accumulation dtype: the attention, exactly 0 at padding
-    summary: Tensor  # [B, C] in the accumulation dtype: the gate's input z
-    # [B * L, A] in the inputs' dtype if `keep_keys`, otherwise [0, A]. On a GPU row b * L + j belongs to token j of
-    # document b, and the rows of padding are never read. On the CPU the layout is the backend's own.
-    keys: Tensor
+    attention: Tensor  # [T, N], wide, exactly 0 at padding
+    summary: Tensor  # [B, C], wide: the gate's input z
+    # In the inputs' dtype, shaped by `Inputs.kept_shape`. Row r belongs to row r of the values, and may hold anything
+    # if no real token uses that row. With shared weights it holds the keys. With per-topic weights it holds tanh(q + k)
+    # for the first rows, and the backward projects the others again; a GPU's backend neither writes nor reads it.
+    kept: Tensor
+
+
+class Upstream(NamedTuple):
+    """The loss's gradients in the forward's results. None stands for zeros."""
+
+    output: Tensor  # [B, D] in the inputs' dtype
+    attention: Tensor | None  # [T, N], wide. It may hold NaN at padding, which must have no effect.
+    summary: Tensor | None  # [B, C], wide
 
 
 class Needs(NamedTuple):
     """Which gradients are wanted."""
 
-    hidden: bool
+    values: bool
     queries: bool
     key_weight: bool
     score_weight: bool
@@ -60,16 +83,16 @@ class Needs(NamedTuple):
     @property
     def scoring(self) -> bool:
         """Whether anything is wanted that lies behind the tanh."""
-        return self.hidden or self.queries or self.key_weight or self.score_weight
+        return self.values or self.queries or self.key_weight or self.score_weight
 
 
 class Gradients(NamedTuple):
-    """Contiguous, shaped like the inputs, in their dtype or the accumulation dtype, and no two in one storage.
+    """Contiguous, shaped like the inputs, in their dtype or wide, and no two in one storage.
 
-    One that is not wanted may be None.
+    One that is not wanted may be None. A row of the values that no real token uses gets exactly 0.
     """
 
-    hidden: Tensor | None
+    values: Tensor | None
     queries: Tensor | None
     key_weight: Tensor | None
     score_weight: Tensor | None
@@ -81,11 +104,24 @@ class Backend(Protocol):
     def check(self, device: torch.device) -> None:
         """Raises `BackendUnavailable` unless tensors on this device can be taken. Launches nothing."""
 
-    def forward(self, inputs: Inputs, keep_keys: bool) -> tuple[Tensor, Saved]:
-        """The output, [B, D] in the inputs' dtype. `keep_keys` is never set with per-topic weights."""
+    def forward(self, inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
+        """The output, [B, D] in the inputs' dtype.
 
-    def backward(self, inputs: Inputs, saved: Saved, grad_output: Tensor, needs: Needs) -> Gradients:
-        """With shared weights, `saved` comes from a forward with `keep_keys`."""
+        Bad offsets and indices are refused here before they become addresses: by `Tokens.check`, or by a cheaper test
+        of the same conditions with the same messages. The other functions only get tokens that a forward has taken.
+        """
+
+    def backward(self, inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
+        """With shared weights, `saved` comes from a forward with `training`."""
+
+    def topic_vectors(self, tokens: Tokens, attention: Tensor) -> Tensor:
+        """c_i = sum_j alpha_ij h_j: [B, N, D] in the values' dtype, zeros for a document without a real token."""
+
+    def topic_vectors_backward(
+        self, tokens: Tokens, attention: Tensor, grad_vectors: Tensor, needs_values: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradient of the attention, [T, N], wide and anything at padding; and that of the values, as in
+        `Gradients`, with the attention held fixed. `grad_vectors` has the values' dtype."""
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

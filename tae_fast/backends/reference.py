@@ -4,81 +4,139 @@ It takes one topic at a time, so it never holds a topics x tokens x attention te
 so the backward is written out; it follows the derivation in docs/kernels.md step by step.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from tae_fast import reference
-from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, accumulation_dtype
-from tae_fast.masks import real_tokens
+from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, Upstream, accumulation_dtype
+from tae_fast.tokens import Tokens
 
 
 def check(device: torch.device) -> None:
     """Plain PyTorch runs on every device."""
 
 
-def _widened(inputs: Inputs) -> tuple[Tensor | None, list[Tensor]]:
-    """The boolean mask, and the six tensors in the accumulation dtype with the padding zeroed."""
-    real = None if inputs.mask is None else real_tokens(inputs.mask)
-    hidden = inputs.hidden if real is None else inputs.hidden.masked_fill(~real[:, :, None], 0)
-    return real, [tensor.to(accumulation_dtype(hidden.dtype)) for tensor in (hidden, *inputs.differentiable[1:])]
+class _Batch:
+    """The tokens, wide and without junk, and the sums over them."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self.tokens, self.documents = tokens, tokens.document_of_each()
+        self.rows = tokens.without_junk().to(accumulation_dtype(tokens.values.dtype))
+        self.states = self.rows if tokens.index is None else self.rows[tokens.index]
+        lengths = torch.bincount(self.documents, minlength=tokens.documents)
+        self.lengths: list[int] = lengths.tolist()
+
+    def each(self, by_token: Tensor) -> tuple[Tensor, ...]:
+        return by_token.split(self.lengths)
+
+    def only_real(self, by_token: Tensor) -> Tensor:
+        return by_token if self.tokens.real is None else by_token.masked_fill(~self.tokens.real[:, None], 0)
+
+    def by_row(self, by_token: Tensor) -> Tensor:
+        if self.tokens.index is None:
+            return self.only_real(by_token)
+        order, starts = self.tokens.uses()
+        return torch.segment_reduce(by_token[order], "sum", offsets=starts)
+
+    def attend(self, scores: Tensor) -> Tensor:
+        scores = scores if self.tokens.index is None else scores[self.tokens.index]
+        if self.tokens.real is not None:
+            scores = scores.masked_fill(~self.tokens.real[:, None], torch.finfo(scores.dtype).min)
+        return self.only_real(torch.cat([part.softmax(0) for part in self.each(scores)]))
+
+    def pool(self, attention: Tensor) -> Tensor:
+        pairs = zip(self.each(attention), self.each(self.states), strict=True)
+        return torch.stack([part.T @ states for part, states in pairs])
+
+    def pool_backward(self, attention: Tensor, grad_vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of the attention and of the rows."""
+        parts = list(zip(self.each(attention), self.each(self.states), grad_vectors, strict=True))
+        grad_attention = torch.cat([states @ gradient.T for _, states, gradient in parts])
+        return grad_attention, self.by_row(torch.cat([part @ gradient for part, _, gradient in parts]))
 
 
-def forward(inputs: Inputs, keep_keys: bool) -> tuple[Tensor, Saved]:
-    real, (hidden, queries, key_weight, score_weight, gate_down, gate_up) = _widened(inputs)
-    scores = hidden.new_empty(len(hidden), len(queries), hidden.shape[1])
+def _widened(inputs: Inputs) -> list[Tensor]:
+    values, *weights = inputs.differentiable
+    return [weight.to(accumulation_dtype(values.dtype)) for weight in weights]
+
+
+def _tanh(rows: Tensor, queries: Tensor, key_weight: Tensor) -> Iterator[tuple[int, int | slice, Tensor, Tensor]]:
+    """Each topic, where its own weights lie, its keys and tanh(q + k)."""
+    per_topic = key_weight.dim() == 3
     for topic, query in enumerate(queries):
-        if inputs.per_topic or topic == 0:
-            keys = hidden @ (key_weight[topic] if inputs.per_topic else key_weight).T
-        scores[:, topic] = (keys + query).tanh_() @ (score_weight[topic] if inputs.per_topic else score_weight)
-    weights = reference.attend(scores, real)
-    contexts = weights @ hidden
+        own = topic if per_topic else slice(None)
+        if per_topic or topic == 0:
+            keys = rows @ key_weight[own].T
+        yield topic, own, keys, (keys + query).tanh_()
+
+
+def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
+    inputs.tokens.check()
+    batch, values = _Batch(inputs.tokens), inputs.tokens.values
+    queries, key_weight, score_weight, gate_down, gate_up = _widened(inputs)
+    scores, kept = queries.new_empty(len(values), len(queries)), values.new_empty(inputs.kept_shape(training))
+    for topic, own, keys, tanh in _tanh(batch.rows, queries, key_weight):
+        scores[:, topic] = tanh @ score_weight[own]
+        if inputs.per_topic:
+            kept.unflatten(1, queries.shape)[:, topic] = tanh[: len(kept)]
+        elif topic == 0:
+            kept.copy_(keys[: len(kept)])
+    attention = batch.attend(scores)
+    vectors = batch.pool(attention)
     squeezed = 1 if inputs.feature_gate else 2
-    summary = contexts.mean(squeezed)
-    output = (reference.excite(summary, gate_down, gate_up).unsqueeze(squeezed) * contexts).sum(1)
-    dtype = inputs.hidden.dtype
-    kept = keys.flatten(0, 1).to(dtype) if keep_keys else inputs.hidden.new_empty(0, queries.shape[1])
-    return output.to(dtype), Saved(weights.mT.contiguous(), summary, kept)
+    summary = vectors.mean(squeezed)
+    output = (reference.excite(summary, gate_down, gate_up).unsqueeze(squeezed) * vectors).sum(1)
+    return output.to(values.dtype), Saved(attention, summary, kept)
 
 
-def backward(inputs: Inputs, saved: Saved, grad_output: Tensor, needs: Needs) -> Gradients:
-    real, (hidden, queries, key_weight, score_weight, gate_down, gate_up) = _widened(inputs)
-    weights, summary = saved.weights, saved.summary
-    grad_output = grad_output.to(hidden.dtype)[:, None, :]
+def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
+    batch, attention, summary = _Batch(inputs.tokens), saved.attention, saved.summary
+    queries, key_weight, score_weight, gate_down, gate_up = _widened(inputs)
+    grad_output = upstream.output.to(summary.dtype)[:, None, :]
     squeezed = 1 if inputs.feature_gate else 2
 
-    contexts = weights.mT @ hidden  # [B, N, D]
+    vectors = batch.pool(attention)  # [B, N, D]
     bottleneck = torch.relu(summary @ gate_down.T)
     gate = torch.sigmoid(bottleneck @ gate_up.T)
-    grad_logits = (grad_output * contexts).sum(squeezed) * gate * (1 - gate)
+    grad_logits = (grad_output * vectors).sum(squeezed) * gate * (1 - gate)
     grad_bottleneck = (grad_logits @ gate_up).masked_fill(bottleneck <= 0, 0)
     grad_gate = (grad_bottleneck.T @ summary, grad_logits.T @ bottleneck)
     if not needs.scoring:
         return Gradients(None, None, None, None, *grad_gate)
 
-    grad_summary = (grad_bottleneck @ gate_down).unsqueeze(squeezed)
-    grad_contexts = gate.unsqueeze(squeezed) * grad_output + grad_summary / contexts.shape[squeezed]
-    grad_contexts = grad_contexts.expand_as(contexts)
-    grad_weights = hidden @ grad_contexts.mT  # [B, L, N]
-    grad_scores = weights * (grad_weights - (weights * grad_weights).sum(1, keepdim=True))
+    grad_summary = grad_bottleneck @ gate_down + (0 if upstream.summary is None else upstream.summary)
+    grad_vectors = gate.unsqueeze(squeezed) * grad_output + grad_summary.unsqueeze(squeezed) / vectors.shape[squeezed]
+    grad_attention, grad_values = batch.pool_backward(attention, grad_vectors.expand_as(vectors))
+    if upstream.attention is not None:
+        grad_attention += batch.only_real(upstream.attention)
+    pairs = zip(batch.each(attention.double()), batch.each(grad_attention), strict=True)
+    expected = torch.stack([(part * gradient).sum(0) / part.sum(0) for part, gradient in pairs])  # it may cancel
+    grad_scores = batch.by_row(attention * (grad_attention - expected[batch.documents]).to(attention.dtype))
 
-    tokens, grad_scores = hidden.flatten(0, 1), grad_scores.flatten(0, 1)
-    grad_hidden = weights @ grad_contexts
     grad_queries, grad_key_weight, grad_score_weight = map(torch.zeros_like, (queries, key_weight, score_weight))
-    for topic, query in enumerate(queries):
-        own = topic if inputs.per_topic else slice(None)
-        if inputs.per_topic or topic == 0:
-            keys = tokens @ key_weight[own].T
-            grad_keys = torch.zeros_like(keys)
-        tanh = (keys + query).tanh_()
+    for topic, own, _, tanh in _tanh(batch.rows, queries, key_weight):
         grad_score_weight[own] += grad_scores[:, topic] @ tanh
         grad_sum = (1 - tanh * tanh) * grad_scores[:, topic, None] * score_weight[own]
         grad_queries[topic] = grad_sum.sum(0)
+        if inputs.per_topic or topic == 0:
+            grad_keys = torch.zeros_like(grad_sum)
         grad_keys += grad_sum
         if inputs.per_topic or topic == len(queries) - 1:
             if needs.key_weight:
-                grad_key_weight[own] = grad_keys.T @ tokens
-            if needs.hidden:
-                grad_hidden.view_as(tokens).addmm_(grad_keys, key_weight[own])
-    if real is not None:
-        grad_hidden.masked_fill_(~real[:, :, None], 0)  # 0 * NaN, in a document that holds a NaN
-    return Gradients(grad_hidden, grad_queries, grad_key_weight, grad_score_weight, *grad_gate)
+                grad_key_weight[own] = grad_keys.T @ batch.rows
+            if needs.values:
+                grad_values.addmm_(grad_keys, key_weight[own])
+    grad_values = inputs.tokens._replace(values=grad_values).without_junk()  # 0 * NaN, where a weight is NaN
+    return Gradients(grad_values, grad_queries, grad_key_weight, grad_score_weight, *grad_gate)
+
+
+def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:
+    return _Batch(tokens).pool(attention).to(tokens.values.dtype)
+
+
+def topic_vectors_backward(
+    tokens: Tokens, attention: Tensor, grad_vectors: Tensor, needs_values: bool
+) -> tuple[Tensor, Tensor | None]:
+    return _Batch(tokens).pool_backward(attention, grad_vectors.to(attention.dtype))

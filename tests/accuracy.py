@@ -1,0 +1,123 @@
+"""The accuracy rule of docs/interface.md."""
+
+from dataclasses import replace
+
+import torch
+
+from tae_fast import functional, reference
+
+HALVES = torch.bfloat16, torch.float16
+FLOOR = {torch.float64: 1e-10, torch.float32: 2e-5, **{half: 2 * torch.finfo(half).eps for half in HALVES}}
+ORDERS = 4  # of summation, beside the given one
+
+
+def misses(found, problem, cancelling=False):
+    """The tensors whose error against float64 is over 4 times plain PyTorch's, and over the floor times their own norm.
+
+    Plain PyTorch's error is a random draw, so a miss is tried against its worst over a few orders of summation. With
+    `cancelling` the floor is also taken of the size of a gradient's terms, but never so far that zeros would pass for a
+    gradient that plain PyTorch gets right.
+    """
+    floor = FLOOR[found["output"].dtype]
+    plain, truth = problem.run("reference"), problem.to(torch.float64).run("reference")
+    for name, tensor in found.items():
+        assert tensor.shape == truth[name].shape and tensor.dtype == plain[name].dtype, name
+    norms = {name: _norm(truth[name]) for name in found}
+    errors = {name: _norm(tensor.double() - truth[name]) for name, tensor in found.items()}
+    plain_errors = dict.fromkeys(found, 0.0)
+
+    def missed_after(plain, truth):
+        for name in found:
+            if plain[name].isfinite().all():
+                plain_errors[name] = max(plain_errors[name], _norm(plain[name].double() - truth[name]))
+        allowed = {name: max(floor * norms[name], 4 * plain_errors[name]) for name in found}
+        return {name: allowed[name] for name in found if not errors[name] <= allowed[name]}
+
+    missed = missed_after(plain, truth)
+    for seed in range(ORDERS):
+        if missed:
+            other = _reordered(problem, seed)
+            missed = missed_after(other.run("reference"), other.to(torch.float64).run("reference"))
+    if missed and cancelling:
+        for name, terms in _sizes_of_terms(problem.to(torch.float64)).items():
+            if name in missed:
+                plain_is_right = plain_errors[name] < norms[name] / 4
+                missed[name] = max(missed[name], min(floor * terms, norms[name] / 2 if plain_is_right else torch.inf))
+    return {
+        name: f"error {errors[name]:.3g}, allowed {allowed:.3g}, norm {norms[name]:.3g}"
+        for name, allowed in missed.items()
+        if not errors[name] <= allowed
+    }
+
+
+def _norm(tensor):
+    return tensor.norm().item()
+
+
+def _reordered(problem, seed):
+    """The same problem with its tokens, features and attention columns in another order."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = {"l": problem.real.shape[1], "d": problem.grad_output.shape[1]}
+    sizes["a"] = problem.tensors["score_weight"].shape[-1]
+    orders = {axis: torch.randperm(size, generator=generator) for axis, size in sizes.items()}
+    gated = "d" if problem.gate == "feature" else "."
+    last_axes = {
+        "hidden": "ld" if problem.index is None else "d", "topics": "", "query_weight": "a.", "query_bias": "a",
+        "key_weight": "ad", "score_weight": "a", "gate_down": gated, "gate_up": gated + ".",
+        "weights": "l", "gate": gated, "share": "l", "topic_vectors": "d",
+    }
+
+    def moved(tensor, axes):
+        for dim, axis in enumerate(axes, -len(axes)):
+            if tensor is not None and axis != ".":
+                tensor = tensor.index_select(dim, orders[axis].to(tensor.device))
+        return tensor
+
+    return replace(
+        problem,
+        tensors={name: moved(tensor, last_axes[name]) for name, tensor in problem.tensors.items()},
+        extras={name: moved(tensor, last_axes[name]) for name, tensor in problem.extras.items()},
+        mask=moved(problem.mask, "l"),
+        index=moved(problem.index, "l"),
+        grad_output=moved(problem.grad_output, "d"),
+    )
+
+
+def _sizes_of_terms(problem):
+    """The norm that each weight's gradient would have if no term of its sums had a sign."""
+    tensors, feature_gate = problem.tensors, problem.gate == "feature"
+    size = {name: tensor.abs() for name, tensor in (tensors | problem.extras).items()}
+    hidden = problem.states(tensors["hidden"]).masked_fill(~problem.real[:, :, None], 0)
+    keywords = {**tensors, "hidden": hidden, "mask": problem.mask, "gate": problem.gate, "backend": "reference"}
+    attention, gate, _ = functional.attention(**keywords)  # [B, N, L] and [B, C]
+    states, direction, squeezed = hidden.abs(), problem.grad_output.abs()[:, None, :], 1 if feature_gate else 2
+
+    vectors = attention @ states
+    summary = vectors.mean(squeezed)
+    grad_gate = (direction * vectors).sum(squeezed) + size.get("gate", 0)
+    grad_attention = size.get("weights", 0)
+    if "share" in size:
+        grad_attention = grad_attention + size["share"][:, None, :] * (1 if feature_gate else gate[:, :, None])
+        grad_gate = grad_gate + (0 if feature_gate else (attention * size["share"][:, None, :]).sum(2))
+    grad_logits = grad_gate * gate * (1 + gate)
+    grad_bottleneck = grad_logits @ size["gate_up"]
+    grad_summary = (grad_bottleneck @ size["gate_down"]).unsqueeze(squeezed) / vectors.shape[squeezed]
+    grad_vectors = gate.unsqueeze(squeezed) * direction + grad_summary + size.get("topic_vectors", 0)
+    grad_attention = grad_attention + grad_vectors @ states.mT
+    grad_scores = attention * (grad_attention + (attention * grad_attention).sum(2, keepdim=True))
+
+    queries = reference.project_topics(tensors["topics"], tensors["query_weight"], tensors.get("query_bias"))
+    key_weight = tensors["key_weight"].expand(len(queries), -1, -1)
+    tanh = (queries[:, None, :] + torch.einsum("bld,nad->bnla", hidden, key_weight)).tanh()
+    grad_sums = grad_scores[..., None] * (1 + tanh**2) * size["score_weight"].expand_as(queries)[:, None, :]
+    grad_queries = grad_sums.sum((0, 2))
+    terms = {
+        "topics": (grad_queries[:, None, :] @ size["query_weight"])[:, 0],
+        "query_weight": grad_queries[:, :, None] * size["topics"][:, None, :],
+        "query_bias": grad_queries,
+        "key_weight": torch.einsum("bnla,bld->nad", grad_sums, states),
+        "score_weight": torch.einsum("bnl,bnla->na", grad_scores, tanh.abs()),
+        "gate_down": grad_bottleneck.T @ summary,
+        "gate_up": grad_logits.T @ (summary @ size["gate_down"].T),
+    }
+    return {name: _norm(terms[name].sum_to_size(tensors[name].shape)) for name in terms if name in tensors}
