@@ -29,7 +29,7 @@ every_variant = pytest.mark.parametrize("kernels", CPU_VARIANTS, ids=str, indire
 def small_inputs():
     """Large enough for our kernels to start threads, and too small for torch's product to."""
     shapes = (3, 2), (2, 2), (2,), (1, 3), (3, 1)
-    return cpu.Inputs(torch.randn(4, 20, 2), None, *map(torch.randn, shapes), False)
+    return cpu.Inputs(cpu.Tokens.of(torch.randn(4, 20, 2), None, None, None, None), *map(torch.randn, shapes), False)
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def products(monkeypatch):
 
         return call
 
-    for name in "_addmm", "_onednn":
+    for name in "_addmm", "onednn_product":
         monkeypatch.setattr(cpu_products, name, counted(getattr(cpu_products, name)))
     return sizes
 
@@ -75,14 +75,14 @@ def onednn_shapes(monkeypatch):
     """Takes oneDNN's product on any processor, and lists the shapes that it is given."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    shapes, product = [], cpu_products._onednn
+    shapes, product = [], cpu_products.onednn_product
 
     def listed(left, right):
         shapes.append((left.shape, right.shape))
         return product(left, right)
 
     monkeypatch.setattr(cpu_products, "onednn_is_faster", lambda: True)
-    monkeypatch.setattr(cpu_products, "_onednn", listed)
+    monkeypatch.setattr(cpu_products, "onednn_product", listed)
     return shapes
 
 
@@ -150,7 +150,7 @@ def test_every_half_value_is_read_and_rounded_as_torch_does(kernels, dtype, topi
 @both_weightings
 @pytest.mark.parametrize(
     "wanted, shared, per_topic",
-    [(None, 3, 4), (("hidden",), 2, 3), (("key_weight",), 2, 3), (("topics",), 1, 2), (("gate_up",), 1, 1)],
+    [(None, 3, 3), (("hidden",), 2, 2), (("key_weight",), 2, 2), (("topics",), 1, 1), (("gate_up",), 1, 1)],
 )
 def test_neither_padding_nor_unwanted_gradients_are_multiplied(products, architecture, wanted, shared, per_topic):
     problem = make_problem(CPU, architecture, mask="holes")

@@ -1,21 +1,23 @@
-// The module tae_fast._cpu. It takes addresses and sizes and trusts them: tae_fast/backends/cpu.py is its only caller.
+// The module tae_fast._cpu. It takes addresses and sizes and trusts them: only tae_fast/backends/cpu*.py call it.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <algorithm>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
-#include "kernels.h"
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+#include "../named.h"
+#include "layout.h"
 
 namespace py = pybind11;
 
 namespace tae {
 namespace {
-
-using Address = std::uintptr_t;
-void* at(Address address) { return reinterpret_cast<void*>(address); }
 
 // What this processor can run, from the slowest to the fastest.
 std::vector<std::pair<std::string, const Kernels*>> runnable() {
@@ -56,71 +58,97 @@ bool is_zen5_or_later() {
 #endif
 }
 
-// A batch with its real tokens listed, and the kernels that will work on it.
-struct IndexedBatch {
-  const Kernels& kernels;
-  const bool* mask;
-  std::vector<Index> rows, starts{0}, first_segment{0};
-  std::vector<Segment> segments;
-  Index tokens = 0, pooled = 0;  // the documents before `pooled` are finished
-  Batch batch;
+// Asks Linux to back an untouched buffer with huge pages, where it leaves that to the program. A refusal does no harm.
+void advise_huge_pages([[maybe_unused]] std::uintptr_t address, [[maybe_unused]] std::uintptr_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t page = 1 << 21;
+  const std::uintptr_t begin = (address + page - 1) / page * page, end = (address + bytes) / page * page;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
-  IndexedBatch(const std::string& instruction_set, int dtype, Address hidden, Address mask_address, Index documents,
-               Index length, Index width, Index topics, int threads)
-      : kernels(kernels_for(instruction_set)), mask(static_cast<const bool*>(at(mask_address))) {
-    for (Index document = 0; document < documents; ++document) {
-      for (Index row = document * length; mask && row < (document + 1) * length; ++row)
-        if (mask[row]) rows.push_back(row);
-      const Index end = mask ? Index(rows.size()) : tokens + length;
-      for (; tokens < end; tokens = segments.back().end)
-        segments.push_back({document, tokens, std::min(tokens + Segment::capacity, end)});
-      first_segment.push_back(segments.size());
-      starts.push_back(end);
-    }
-    const Index* listed = tokens == documents * length ? nullptr : rows.data();
-    batch = {Dtype(dtype), at(hidden), documents, length, width, topics, listed,
-             starts.data(), segments.data(), first_segment.data(), threads};
-  }
-
-  // The number of documents that lie wholly before this token.
-  Index documents_before(Index token) const {
-    return std::upper_bound(starts.begin(), starts.end(), token) - starts.begin() - 1;
-  }
-
-  // Where a chunk of at most `limit` tokens ends: with a document, unless that halves it.
-  Index chunk_end(Index begin, Index limit) const {
-    const Index end = std::min(begin + limit, tokens), aligned = starts[documents_before(end)];
-    return aligned > begin + limit / 2 ? aligned : end;
-  }
-
-  // Chunks come in reading order, and within a chunk the topics do.
-  void encode(const Keys& keys, const Encoding& encoding) {
-    const Index first = pooled;
-    if (keys.first_topic + keys.topics == batch.topics) pooled = documents_before(keys.end);
-    kernels.encode(batch, keys, first, pooled, encoding);
-  }
+struct Target {
+  void* target;
+  Index row_bytes;
 };
 
-// Tuples, in the order of the structures' fields: far cheaper to pass than bound objects.
-using KeysTuple = std::tuple<int, Address, Index, Index, Index, Index, Index, bool, Address, Address>;
-using EncodingTuple = std::tuple<Address, Address, Index, bool, Address, Address, Address>;
-using UpstreamTuple = std::array<Address, 6>;
+#define FIELD(name) TAE_READ(named, x, name)
+void fill(Named& named, Batch& x) {
+  FIELD(dtype), FIELD(values), FIELD(rows), FIELD(width), FIELD(documents), FIELD(topics), FIELD(threads);
+}
+void fill(Named& named, Tokens& x) {
+  FIELD(total), FIELD(offsets), FIELD(real), FIELD(index), FIELD(long_offsets), FIELD(long_index);
+}
+void fill(Named& named, Chunk& x) {
+  FIELD(key_dtype), FIELD(keys), FIELD(begin), FIELD(end), FIELD(first_topic), FIELD(topics), FIELD(attention_dim);
+  FIELD(per_topic), FIELD(queries), FIELD(score_weight), FIELD(kept);
+}
+void fill(Named& named, Encoding& x) {
+  FIELD(gate_down), FIELD(gate_up), FIELD(gate_dim), FIELD(feature_gate);
+  FIELD(scores), FIELD(attention), FIELD(summary), FIELD(output);
+}
+void fill(Named& named, Upstream& x) {
+  FIELD(attention), FIELD(grad_attention), FIELD(direction), FIELD(alignment), FIELD(expected);
+  FIELD(gate), FIELD(grad_summary);
+}
+void fill(Named& named, ScoreGradients& x) { FIELD(grad_scores), FIELD(grad_queries), FIELD(grad_score_weight); }
+void fill(Named& named, Block& x) { FIELD(begin), FIELD(end), FIELD(block), FIELD(block_dtype); }
+void fill(Named& named, TopicVectors& x) { FIELD(attention), FIELD(vectors), FIELD(grad_attention), FIELD(grad_values); }
+void fill(Named& named, Target& x) { FIELD(target), FIELD(row_bytes); }
+#undef FIELD
 
-Keys unpack(const KeysTuple& keys) {
-  const auto& [dtype, values, begin, end, first_topic, topics, size, per_topic, queries, score_weight] = keys;
-  return {Dtype(dtype), at(values), begin, end, first_topic, topics, size, per_topic, at(queries), at(score_weight)};
+// The keywords must be just the fields of these structures.
+template <class... Structures>
+std::tuple<Structures...> parse(const py::kwargs& keywords) {
+  Named named(keywords);
+  std::tuple<Structures...> structures{};
+  (fill(named, std::get<Structures>(structures)), ...);
+  named.finish();
+  return structures;
 }
 
-Encoding unpack(const EncodingTuple& encoding) {
-  const auto& [gate_down, gate_up, gate_dim, feature_gate, weights, summary, output] = encoding;
-  return {at(gate_down), at(gate_up), gate_dim, feature_gate, at(weights), at(summary), at(output)};
-}
+// One call's batch, and the kernels that will work on it.
+struct Work : Layout {
+  const Kernels& kernels;
+  Index pooled = 0;  // the documents before this one are finished
 
-Upstream unpack(const UpstreamTuple& x) { return {at(x[0]), at(x[1]), at(x[2]), at(x[3]), at(x[4]), at(x[5])}; }
+  Work(const Kernels& kernels, const Batch& sizes, const Tokens& tokens) : Layout(sizes, tokens), kernels(kernels) {}
+
+  const Batch& with_uses() {
+    if (!batch.uses) list_uses();
+    return batch;
+  }
+
+  void gather(Block block) { kernels.gather(batch, block); }
+  // Chunks come in order, and within a chunk the topics do.
+  void encode(Chunk chunk, Encoding encoding) {
+    const Index first = pooled;
+    if (chunk.first_topic + chunk.topics == batch.topics) pooled = documents_before(chunk.end);
+    kernels.encode(batch, chunk, first, pooled, encoding);
+  }
+  void align(Upstream upstream) { kernels.align(batch, upstream); }
+  void pool_backward(Upstream upstream, Block block) { kernels.pool_backward(with_uses(), upstream, block); }
+  void score_backward(Chunk chunk, ScoreGradients gradients) { kernels.score_backward(batch, chunk, gradients); }
+  void scatter(Upstream upstream, Block block, Target to) { kernels.scatter(with_uses(), upstream, block, to.target); }
+  void clear_unused(Target array) { kernels.clear_unused(batch, array.target, array.row_bytes); }
+  void topic_vectors(TopicVectors call) { kernels.topic_vectors(batch, call); }
+  void topic_vectors_backward(TopicVectors call) { kernels.topic_vectors_backward(with_uses(), call); }
+};
+
+// The method as Python calls it: with its structures' fields as keywords, and running without the GIL.
+template <class... Structures>
+auto by_keyword(void (Work::*method)(Structures...)) {
+  return [method](Work& work, const py::kwargs& keywords) {
+    const auto structures = parse<Structures...>(keywords);
+    const py::gil_scoped_release unlocked;
+    (work.*method)(std::get<Structures>(structures)...);
+  };
+}
 
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
+  export_dtypes(module);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& table : runnable()) names.push_back(table.first);
@@ -128,37 +156,25 @@ PYBIND11_MODULE(_cpu, module) {
   });
   module.def("multiplies_bfloat16", multiplies_bfloat16);
   module.def("is_zen5_or_later", is_zen5_or_later);
+  module.def("advise_huge_pages", advise_huge_pages, py::kw_only(), py::arg("address"), py::arg("bytes"));
 
-  using Self = IndexedBatch;
-  const py::call_guard<py::gil_scoped_release> unlocked;
-  py::class_<Self>(module, "Batch", py::module_local())
-      .def(py::init<const std::string&, int, Address, Address, Index, Index, Index, Index, int>())
-      .def_readonly("tokens", &Self::tokens)
-      .def("chunk_end", &Self::chunk_end)
-      .def("gather", [](Self& self, Index begin, Index end, Address out, int dtype) {
-        self.kernels.gather(self.batch, begin, end, at(out), Dtype(dtype));
-      }, unlocked)
-      .def("encode", [](Self& self, const KeysTuple& keys, const EncodingTuple& encoding) {
-        self.encode(unpack(keys), unpack(encoding));
-      }, unlocked)
-      .def("align", [](Self& self, const UpstreamTuple& upstream) {
-        self.kernels.align(self.batch, unpack(upstream));
-      }, unlocked)
-      .def("pool_backward", [](Self& self, const UpstreamTuple& upstream, Index begin, Index end, Address grad_scores) {
-        self.kernels.pool_backward(self.batch, unpack(upstream), begin, end, at(grad_scores));
-      }, unlocked)
-      .def("score_backward", [](Self& self, const KeysTuple& keys, Address grad_scores, Address grad_keys,
-                                Address grad_queries, Address grad_score_weight) {
-        self.kernels.score_backward(self.batch, unpack(keys), at(grad_scores), at(grad_keys), at(grad_queries),
-                                    at(grad_score_weight));
-      }, unlocked)
-      .def("scatter", [](Self& self, const UpstreamTuple& upstream, Index begin, Index end, Address through_keys,
-                         Address grad_hidden) {
-        self.kernels.scatter(self.batch, unpack(upstream), begin, end, at(through_keys), at(grad_hidden));
-      }, unlocked)
-      .def("clear_padding", [](Self& self, Address array, Index row_bytes) {
-        self.kernels.clear_padding(self.batch, self.mask, at(array), row_bytes);
-      }, unlocked);
+  py::class_<Work>(module, "Batch", py::module_local())
+      .def(py::init([](const std::string& instruction_set, const py::kwargs& keywords) {
+        const auto [sizes, tokens] = parse<Batch, Tokens>(keywords);
+        return new Work(kernels_for(instruction_set), sizes, tokens);
+      }))
+      .def_property_readonly("slots", [](const Work& work) { return work.valid ? work.batch.slots : -1; })
+      .def("slots_before", &Work::slots_before)
+      .def("chunk_end", &Work::chunk_end)
+      .def("gather", by_keyword(&Work::gather))
+      .def("encode", by_keyword(&Work::encode))
+      .def("align", by_keyword(&Work::align))
+      .def("pool_backward", by_keyword(&Work::pool_backward))
+      .def("score_backward", by_keyword(&Work::score_backward))
+      .def("scatter", by_keyword(&Work::scatter))
+      .def("clear_unused", by_keyword(&Work::clear_unused))
+      .def("topic_vectors", by_keyword(&Work::topic_vectors))
+      .def("topic_vectors_backward", by_keyword(&Work::topic_vectors_backward));
 }
 
 }  // namespace tae

@@ -38,10 +38,10 @@ class CentredQueries {
   static constexpr int widest_group = 8;
   const Index vectors;  // in a row of keys. Up to the next multiple of `widest_group`, columns read as 0.
 
-  explicit CentredQueries(const Keys& keys)
-      : queries(static_cast<const T*>(keys.queries)),
-        topics(keys.topics),
-        attention_dim(keys.attention_dim),
+  explicit CentredQueries(const Chunk& chunk)
+      : queries(static_cast<const T*>(chunk.queries)),
+        topics(chunk.topics),
+        attention_dim(chunk.attention_dim),
         columns(ceil_div(attention_dim, lanes<T>) + widest_group, 2),
         vectors(ceil_div(attention_dim, lanes<T>)) {
     for (Index column = 0; column < vectors + widest_group; ++column) {
@@ -61,16 +61,17 @@ class CentredQueries {
   }
   Vec<T> largest_factor(Index column) const { return exp_in_range<T>(columns[column][1], 2); }
 
+  // Whether this many topics of one vector of columns can share a division. Never, if a query is not finite.
+  bool column_fits(Index column, int group) const { return all_below<T>(columns[column][1] * T(group), query_budget<T>); }
+
   // Whether a division can be shared by `topic_group` topics of each of `column_group` neighbouring vectors.
-  // Never, if a query is not finite.
   bool fits(int topic_group, int column_group) const {
-    Vec<T> excess{};
     for (Index first = 0; first < vectors; first += column_group) {
       Vec<T> reach{};
       for (Index column = first; column < first + column_group; ++column) reach += columns[column][1];
-      excess += max(reach * T(topic_group) - query_budget<T>, Vec<T>{});
+      if (!all_below<T>(reach * T(topic_group), query_budget<T>)) return false;
     }
-    return sum<T>(excess) == 0;
+    return true;
   }
 
  private:

@@ -1,25 +1,19 @@
-// One instruction set's table of kernels. Each entry turns a dtype and untyped addresses into a template's call.
+// One instruction set's table of kernels. Each entry turns a dtype into a template's argument.
 #include "kernels.h"
 
 #include "pool.h"
 #include "pool_backward.h"
 #include "score.h"
 #include "score_backward.h"
+#include "topic_vectors.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 namespace {
 
-// An address that becomes a pointer to whatever the callee takes.
-struct Typed {
-  const void* address;
-  template <class T>
-  operator T*() const { return static_cast<T*>(const_cast<void*>(address)); }
-};
-
 // torch multiplies in a wide dtype or in bfloat16, so keys are never float16.
 template <class Body>
-void with_key_dtype(const Keys& keys, Body body) {
-  with_dtype(keys.dtype, [&](auto value) {
+void with_key_dtype(const Chunk& chunk, Body body) {
+  with_dtype(chunk.key_dtype, [&](auto value) {
     if constexpr (!std::is_same_v<decltype(value), Float16>) body(value);
   });
 }
@@ -27,44 +21,39 @@ void with_key_dtype(const Keys& keys, Body body) {
 }  // namespace
 
 const Kernels kernels = {
-    [](const Batch& batch, Index begin, Index end, void* out, Dtype dtype) {
-      with_dtype(batch.dtype, [&](auto value) { gather<decltype(value)>(batch, begin, end, out, dtype); });
-    },
-    [](const Batch& batch, const Keys& keys, Index first, Index last, const Encoding& encoding) {
+    gather,
+    [](const Batch& batch, const Chunk& chunk, Index first, Index last, const Encoding& encoding) {
       const auto encode = [&](const Scorer& scorer) {
         with_dtype(batch.dtype, [&](auto value) {
-          Pooling<decltype(value)>(batch, first, last, encoding).run(scorer, keys.begin, keys.end);
+          Pooling<decltype(value)>(batch, first, last, encoding).run(scorer, chunk.begin, chunk.end);
         });
       };
-      with_key_dtype(keys, [&](auto value) {
+      with_key_dtype(chunk, [&](auto value) {
         using S = decltype(value);
-        with_scorer<S>(batch, keys, static_cast<Wide<S>*>(encoding.weights), encode);
+        with_scorer<S>(batch, chunk, static_cast<Wide<S>*>(encoding.scores), encode);
       });
     },
     [](const Batch& batch, const Upstream& upstream) {
       with_dtype(batch.dtype, [&](auto value) { align<decltype(value)>(batch, upstream); });
     },
-    [](const Batch& batch, const Upstream& upstream, Index begin, Index end, void* grad_scores) {
+    [](const Batch& batch, const Upstream& upstream, const Block& block) {
+      with_dtype(batch.dtype, [&](auto value) { pool_backward<Wide<decltype(value)>>(batch, upstream, block); });
+    },
+    [](const Batch& batch, const Chunk& chunk, const ScoreGradients& gradients) {
+      with_key_dtype(chunk, [&](auto value) { score_backward<decltype(value)>(batch, chunk, gradients); });
+    },
+    [](const Batch& batch, const Upstream& upstream, const Block& block, void* grad_values) {
       with_dtype(batch.dtype, [&](auto value) {
-        pool_backward<Wide<decltype(value)>>(batch, upstream, begin, end, Typed{grad_scores});
+        scatter(batch, upstream, block, static_cast<decltype(value)*>(grad_values));
       });
     },
-    [](const Batch& batch, const Keys& keys, const void* grad_scores, void* grad_keys, void* grad_queries,
-       void* grad_score_weight) {
-      with_key_dtype(keys, [&](auto value) {
-        using S = decltype(value);
-        score_backward<S, Wide<S>>(batch, keys, Typed{grad_scores}, Typed{grad_keys}, Typed{grad_queries},
-                                   Typed{grad_score_weight});
-      });
+    clear_unused,
+    [](const Batch& batch, const TopicVectors& call) {
+      with_dtype(batch.dtype, [&](auto value) { topic_vectors<decltype(value)>(batch, call); });
     },
-    [](const Batch& batch, const Upstream& upstream, Index begin, Index end, const void* through_keys,
-       void* grad_hidden) {
-      with_dtype(batch.dtype, [&](auto value) {
-        using S = decltype(value);
-        scatter<S, Wide<S>>(batch, upstream, begin, end, Typed{through_keys}, Typed{grad_hidden});
-      });
+    [](const Batch& batch, const TopicVectors& call) {
+      with_dtype(batch.dtype, [&](auto value) { topic_vectors_backward<decltype(value)>(batch, call); });
     },
-    clear_padding,
 };
 
 }  // namespace tae::TAE_INSTRUCTION_SET

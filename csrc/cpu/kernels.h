@@ -2,43 +2,60 @@
 //
 // Nothing here or in the kernels may instantiate a function outside the instruction set's own namespace, which rules
 // out the standard containers: the linker keeps one copy of each, and that could be the AVX-512 one.
+//
+// An array called "wide" holds float64 for a float64 batch and float32 for the rest.
 #pragma once
 
 #include <cstdint>
+
+#include "../dtype.h"
 
 namespace tae {
 
 using Index = std::int64_t;
 
-// Pointers called "wide" hold float64 for a float64 batch and float32 for the rest.
-enum class Dtype { float64, float32, bfloat16, float16 };
-
-// Some consecutive real tokens of one document: the unit of work in pooling.
+// Some consecutive tokens of one document: the unit of work in pooling.
 struct Segment {
   static constexpr Index capacity = 64;
   Index document, begin, end;
 };
 
-// The real tokens are numbered from 0 in reading order, and a range of tokens always means those numbers.
-struct Batch {
-  Dtype dtype;
-  const void* hidden;  // [documents * length, width]
-  Index documents, length, width, topics;
-  const Index* rows;  // each real token's row of `hidden`; null if no row is padding
-  const Index* starts;  // [documents + 1]: each document's first real token
-  const Segment* segments;
-  const Index* first_segment;  // [documents + 1]
-  int threads;
+struct Use {
+  Index token, document;
 };
 
-// The keys of some tokens, for all topics with shared weights or for a run of topics with their own.
-struct Keys {
+// The kernels see neither padding nor unused rows. They number the real tokens from 0 in reading order, and a token's
+// *position* is its number when padding is counted. The rows that those tokens use are numbered from 0 in memory
+// order, and such a number is a *slot*. Without an index, token t has slot t.
+struct Batch {
   Dtype dtype;
-  const void* values;  // [end - begin, attention_dim], or [end - begin, topics * attention_dim] per topic
+  const void* values;  // [rows, width]
+  Index rows, width, documents, topics;
+  int threads;
+
+  Index tokens, slots;
+  const Index* position_of;  // [tokens]; null without padding
+  const Index* slot_of;      // [tokens]; null without an index
+  const Index* row_of;       // [slots]; null if every row is used
+  const Index* starts;       // [documents + 1]: each document's first token
+  const Segment* segments;
+  const Index* first_segment;  // [documents + 1]
+  // For the backward alone.
+  const Use* uses;         // [tokens], by slot and then by token
+  const Index* first_use;  // [slots + 1]; null without an index
+};
+
+// The keys of slots [begin, end), for all topics with shared weights or for a run of topics with their own.
+struct Chunk {
+  Dtype key_dtype;
+  void* keys;  // [end - begin, attention_dim], or [end - begin, topics * attention_dim] per topic
   Index begin, end, first_topic, topics, attention_dim;
   bool per_topic;
   const void* queries;       // wide, [batch.topics, attention_dim]
   const void* score_weight;  // wide, [attention_dim], or [batch.topics, attention_dim] per topic
+  // `Saved.kept`, in the batch's dtype, or null. A forward fills in these slots' rows, and a backward reads them in
+  // place of `keys`.
+  void* kept;
 };
 
 // The gate's weights, and where the forward's results go.
@@ -47,38 +64,63 @@ struct Encoding {
   const void* gate_up;    // wide, the transposed shape
   Index gate_dim;
   bool feature_gate;
-  void* weights;  // wide, [documents * length, topics]: a document's scores, until it is pooled
-  void* summary;  // wide, [documents, width or topics]
-  void* output;   // [documents, width]
+  void* scores;     // wide, [slots, topics] with an index. Otherwise it is `attention`, and pooling overwrites it.
+  void* attention;  // wide, [positions, topics]
+  void* summary;    // wide, [documents, width or topics]
+  void* output;     // [documents, width]
 };
 
 // The gradient of the loss as it reaches the pooling, all wide. docs/kernels.md derives each term.
 struct Upstream {
-  const void* weights;       // [documents * length, topics]: alpha
-  const void* direction;     // [documents, width]: dx for the topic gate, du for the feature gate
-  void* alignment;           // [real tokens, 2]: p_j = direction . h_j, and the mean m_j of h_j
-  void* expected;            // [documents, 2, topics]: E_i p = sum_j alpha_ij p_j, and E_i m
+  const void* attention;       // [positions, topics]: alpha
+  const void* grad_attention;  // [positions, topics]: what comes back to alpha from outside, or null
+  const void* direction;       // [documents, width]: dx for the topic gate, du for the feature gate
+  void* alignment;             // [tokens, 2]: p_j = direction . h_j, and the mean m_j of h_j
+  // [documents, 3, 2, topics]: E_i of p, of m and of `grad_attention`, each as a rounded value and its remainder.
+  void* expected;
   const void* gate;          // [documents, topics]: s. This and the next are null for the feature gate.
   const void* grad_summary;  // [documents, topics]: dz
 };
 
+// The gradients that pass through the scores of a chunk. Those of the keys take the place of the keys.
+struct ScoreGradients {
+  const void* grad_scores;  // wide, [end - begin, batch.topics]
+  void* grad_queries;       // wide, and added to, as is the next
+  void* grad_score_weight;
+};
+
+// Slots [begin, end), and a matrix with a row for each.
+struct Block {
+  Index begin, end;
+  void* block;
+  Dtype block_dtype;  // the batch's, or wide
+};
+
+// c_i = sum_j alpha_ij h_j, or its backward.
+struct TopicVectors {
+  const void* attention;  // wide, [positions, topics]
+  void* vectors;          // [documents, topics, width]: the result, or in the backward its gradient
+  void* grad_attention;   // wide, [positions, topics]
+  void* grad_values;      // [rows, width], or null
+};
+
 struct Kernels {
-  // Copies tokens into the rows of `out`, whose dtype is the batch's or wide.
-  void (*gather)(const Batch&, Index begin, Index end, void* out, Dtype);
-  // Scores the keys, and pools documents [first, last), whose scores these complete.
-  void (*encode)(const Batch&, const Keys&, Index first, Index last, const Encoding&);
+  // Copies the slots' rows of the values into the block.
+  void (*gather)(const Batch&, const Block&);
+  // Scores the chunk, and pools documents [first, last), whose scores it completes. It may overwrite the keys.
+  void (*encode)(const Batch&, const Chunk&, Index first, Index last, const Encoding&);
   // Fills `alignment` and `expected`.
   void (*align)(const Batch&, const Upstream&);
-  // Writes the scores' gradient: wide, [end - begin, topics].
-  void (*pool_backward)(const Batch&, const Upstream&, Index begin, Index end, void* grad_scores);
-  // Writes `grad_keys`, which is laid out as the keys and may be their memory, and adds to the other two gradients.
-  void (*score_backward)(const Batch&, const Keys&, const void* grad_scores, void* grad_keys, void* grad_queries,
-                         void* grad_score_weight);
-  // Adds the pooling's share to `through_keys`, wide and [end - begin, width], and writes the sum to the tokens' rows
-  // of `grad_hidden`. `through_keys` may be those very rows.
-  void (*scatter)(const Batch&, const Upstream&, Index begin, Index end, const void* through_keys, void* grad_hidden);
-  // Zeroes the rows of padding in an array of [documents * length] rows.
-  void (*clear_padding)(const Batch&, const bool* mask, void* array, Index row_bytes);
+  // Writes the scores' gradient to a wide block.
+  void (*pool_backward)(const Batch&, const Upstream&, const Block&);
+  void (*score_backward)(const Batch&, const Chunk&, const ScoreGradients&);
+  // Adds what comes through the pooling to a wide block of what comes through the keys, and writes the sum to the
+  // slots' rows of `grad_values`. The block may be those very rows.
+  void (*scatter)(const Batch&, const Upstream&, const Block&, void* grad_values);
+  // Zeroes the rows that have no slot, in an array shaped like the values but for the size of a row.
+  void (*clear_unused)(const Batch&, void* array, Index row_bytes);
+  void (*topic_vectors)(const Batch&, const TopicVectors&);
+  void (*topic_vectors_backward)(const Batch&, const TopicVectors&);
 };
 
 namespace baseline { extern const Kernels kernels; }

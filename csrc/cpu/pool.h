@@ -1,4 +1,4 @@
-// Equations (1) and (3) to (7): the softmax, the gate, and the sum with one weight for each token.
+// Equations (1) and (3) to (7): the softmax, the gate, and the sum with one share for each token.
 //
 // Segments are worked on alone and merged for each document in order, so one long document uses every thread, and
 // the sums depend neither on the thread count nor on the padding.
@@ -10,9 +10,9 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
-// Weights below this count as 0. It keeps subnormal gradients out of torch's products, where they are slow.
+// Attention below this counts as 0. It keeps subnormal gradients out of torch's products, where they are slow.
 template <class T>
-constexpr T least_weight = sizeof(T) == 8 ? T(1e-200) : T(1e-25);
+constexpr T least_attention = sizeof(T) == 8 ? T(1e-200) : T(1e-25);
 
 // Equation (5) for one document. `opened` has room for whole vectors.
 template <class T>
@@ -35,7 +35,8 @@ template <class S, class T = Wide<S>>
 class Pooling {
   const Batch& batch;
   const Encoding& encoding;
-  T* const weights = static_cast<T*>(encoding.weights);
+  const T* const scores = static_cast<const T*>(encoding.scores);
+  T* const attention = static_cast<T*>(encoding.attention);
   T* const summary = static_cast<T*>(encoding.summary);
   S* const output = static_cast<S*>(encoding.output);
   const Index first, documents, first_segment = batch.first_segment[first];
@@ -44,7 +45,7 @@ class Pooling {
   const Index width = batch.width, width_vectors = ceil_div(width, lanes<T>);
   // For each segment and topic: the highest score, and the sums of exp(score - highest), plain and times mean(h_j).
   const Scratch<T> peaks{segments, topic_vectors}, masses{segments, topic_vectors}, moments{segments, topic_vectors};
-  const Scratch<T> scales{segments, topic_vectors};  // what turns those exponentials into attention weights
+  const Scratch<T> scales{segments, topic_vectors};  // what turns those exponentials into attention
   const Scratch<T> partial_outputs{segments, width_vectors};
   const Scratch<T> topic_gates{documents, topic_vectors};  // 1 under the feature gate
   const Scratch<T> bottlenecks{batch.threads, ceil_div(encoding.gate_dim, lanes<T>)};
@@ -57,21 +58,29 @@ class Pooling {
     for (Index document = 0; document < documents; ++document) pooled(document) = false;
   }
 
-  // Scores tokens [begin, end) and pools the documents. A document that one thread scores whole, it pools at once,
-  // while the states are in its cache. The rest are shared out by segment.
+  // Scores slots [begin, end) and pools the documents.
   void run(const Scorer& score, Index begin, Index end) const {
+    if (!batch.slot_of) return walk(&score, begin, end);
+    const int threads = end - begin > Segment::capacity ? batch.threads : 1;
+    parallel_runs(threads, end - begin, [&](Index from, Index to, int) { score(begin + from, begin + to); });
+    if (documents) walk(nullptr, 0, batch.tokens);
+  }
+
+ private:
+  // Goes through tokens [begin, end), and scores them if given the means. A document that one thread takes whole, it
+  // pools at once, while the states are in its cache. The rest are shared out by segment.
+  void walk(const Scorer* score, Index begin, Index end) const {
     const Index short_length = max(Segment::capacity, (end - begin) / (2 * batch.threads));
-    const auto document_of = [&](Index token) { return row_of(batch, token) / batch.length; };
     const auto cut = [&](Index token) {  // runs do not divide a short document
       if (token == end) return end;
-      const Index* start = batch.starts + document_of(token);
+      const Index* start = batch.starts + document_of(batch, token);
       return start[1] - start[0] <= short_length ? max(start[0], begin) : token;
     };
     const int threads = end - begin > Segment::capacity ? batch.threads : 1;
     parallel_runs(threads, end - begin, [&](Index from, Index to, int thread) {
       for (Index token = cut(begin + from), last = cut(begin + to); token < last;) {
-        const Index document = document_of(token), stop = min(batch.starts[document + 1], last);
-        score(token, stop);
+        const Index document = document_of(batch, token), stop = min(batch.starts[document + 1], last);
+        if (score) (*score)(token, stop);
         if (document < first + documents && token == batch.starts[document] && stop == batch.starts[document + 1])
           pool_alone(document - first, thread);
         token = stop;
@@ -81,7 +90,6 @@ class Pooling {
       if (!pooled(document)) return pool_the_rest();
   }
 
- private:
   // From here on, documents and segments are numbered from the first of this call.
   Index segment_at(Index document) const { return batch.first_segment[first + document] - first_segment; }
   T& pooled(Index document) const { return done.scalars(0)[document]; }
@@ -115,20 +123,22 @@ class Pooling {
   void exponentiate(Index segment) const {
     const auto [document, begin, end] = batch.segments[first_segment + segment];
     T means[Segment::capacity];
-    T* rows[Segment::capacity];
+    const T* sources[Segment::capacity];
+    T* targets[Segment::capacity];
     for (Index token = begin; token < end; ++token) {
       means[token - begin] = encoding.feature_gate ? 0 : mean(state_of<S>(batch, token), width);
-      rows[token - begin] = weights + row_of(batch, token) * topics;
+      sources[token - begin] = scores + scores_at(batch, slot_of(batch, token));
+      targets[token - begin] = attention + position_of(batch, token) * topics;
     }
     for (Index column = 0; column < topic_vectors; ++column) {
       const Index at = column * lanes<T>, count = topics - at;
-      Vec<T> scores[Segment::capacity], peak = load(rows[0] + at, count), mass{}, moment{};
+      Vec<T> score[Segment::capacity], peak = load(sources[0] + at, count), mass{}, moment{};
       for (Index token = 0; token < end - begin; ++token)
-        peak = max(peak, scores[token] = load(rows[token] + at, count));
+        peak = max(peak, score[token] = load(sources[token] + at, count));
       for (Index token = 0; token < end - begin; ++token) {
-        const Vec<T> weight = decay<T>(scores[token] - peak);
-        store(rows[token] + at, weight, count);
-        mass += weight, moment += weight * means[token];
+        const Vec<T> power = decay<T>(score[token] - peak);
+        store(targets[token] + at, power, count);
+        mass += power, moment += power * means[token];
       }
       peaks[segment][column] = peak, masses[segment][column] = mass, moments[segment][column] = moment;
     }
@@ -158,13 +168,13 @@ class Pooling {
     const Vec<T>* const scale = scales[segment];
     T shares[Segment::capacity];
     for (Index token = begin; token < end; ++token) {
-      T* row = weights + row_of(batch, token) * topics;
+      T* row = attention + position_of(batch, token) * topics;
       Vec<T> share{};
       along<T>(topics, [&](Index at, Index count) {
-        Vec<T> weight = load(row + at, count) * scale[at / lanes<T>];
-        weight = weight < least_weight<T> ? Vec<T>{} : weight;
-        store(row + at, weight, count);
-        share += weight * opened[at / lanes<T>];
+        Vec<T> alpha = load(row + at, count) * scale[at / lanes<T>];
+        alpha = alpha < least_attention<T> ? Vec<T>{} : alpha;
+        store(row + at, alpha, count);
+        share += alpha * opened[at / lanes<T>];
       });
       shares[token - begin] = sum<T>(share);
     }

@@ -5,12 +5,17 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
+// The quantities that have an expectation, in the order of `Upstream::expected`.
+enum Expected { of_alignment, of_mean, of_outside, expectations };
+
 // The expectations are subtracted from values that may be nearly equal to them, as when all tokens share a large
-// component. So they are summed in double, and divided by the sum of the weights as those were rounded.
+// component or one has all the attention. So they are summed in double, divided by the sum of the attention as that
+// was rounded, and handed on with what rounding them leaves over.
 template <class S, class T = Wide<S>>
 void align(const Batch& batch, const Upstream& upstream) {
   const Index topics = batch.topics, width = batch.width, segments = batch.first_segment[batch.documents];
-  const Scratch<double> partial(segments, ceil_div(3 * topics, lanes<double>));  // sums of alpha times p, m and 1
+  const Index mass = expectations * topics;  // where the sums of alpha follow those of alpha times each quantity
+  const Scratch<double> partial(segments, ceil_div(mass + topics, lanes<double>));
   parallel_for(batch.threads, 0, segments, [&](Index segment) {
     const auto [document, begin, end] = batch.segments[segment];
     const T* direction = static_cast<const T*>(upstream.direction) + document * width;
@@ -27,64 +32,95 @@ void align(const Batch& batch, const Upstream& upstream) {
     partial.clear(segment);
     double* const sums = partial.scalars(segment);
     for (Index token = begin; token < end; ++token) {
-      const T* weights = static_cast<const T*>(upstream.weights) + row_of(batch, token) * topics;
+      const Index row = position_of(batch, token) * topics;
+      const T* attention = static_cast<const T*>(upstream.attention) + row;
       const double aligned = alignment[2 * token], mean = alignment[2 * token + 1];
 #pragma omp simd
       for (Index topic = 0; topic < topics; ++topic) {
-        const double weight = weights[topic];
-        sums[topic] += weight * aligned, sums[topics + topic] += weight * mean, sums[2 * topics + topic] += weight;
+        const double alpha = attention[topic];
+        sums[of_alignment * topics + topic] += alpha * aligned;
+        sums[of_mean * topics + topic] += alpha * mean;
+        sums[mass + topic] += alpha;
+      }
+      if (!upstream.grad_attention) continue;
+      const T* outside = static_cast<const T*>(upstream.grad_attention) + row;
+#pragma omp simd
+      for (Index topic = 0; topic < topics; ++topic)
+        sums[of_outside * topics + topic] += double(attention[topic]) * outside[topic];
+    }
+  });
+  parallel_for(segments > 1 ? batch.threads : 1, 0, batch.documents, [&](Index document) {
+    const Index begin = batch.first_segment[document], end = batch.first_segment[document + 1];
+    double* const sums = partial.scalars(begin);
+    for (Index segment = begin + 1; segment < end; ++segment)
+      for (Index at = 0; at < mass + topics; ++at) sums[at] += partial.scalars(segment)[at];
+    for (Index quantity = 0; quantity < expectations; ++quantity) {
+      T* const expected = static_cast<T*>(upstream.expected) + (document * expectations + quantity) * 2 * topics;
+      for (Index topic = 0; topic < topics; ++topic) {
+        const double value = begin < end ? sums[quantity * topics + topic] / sums[mass + topic] : 0;
+        expected[topic] = T(value), expected[topics + topic] = T(value - T(value));
       }
     }
   });
-  parallel_for(batch.threads, 0, batch.documents, [&](Index document) {
-    const Index begin = batch.first_segment[document], end = batch.first_segment[document + 1];
-    T* const expected = static_cast<T*>(upstream.expected) + document * 2 * topics;
-    for (Index segment = begin + 1; segment < end; ++segment)
-      for (Index at = 0; at < 3 * topics; ++at) partial.scalars(begin)[at] += partial.scalars(segment)[at];
-    for (Index at = 0; at < 2 * topics; ++at)
-      expected[at] = begin < end ? T(partial.scalars(begin)[at] / partial.scalars(begin)[2 * topics + at % topics]) : 0;
-  });
 }
 
-// g_ij = alpha_ij (s_i (p_j - E_i p) + dz_i (m_j - E_i m))
+// de_ij = alpha_ij (s_i (p_j - E_i p) + dz_i (m_j - E_i m) + G_ij - E_i G), where G is what comes from outside.
+// A slot gets the sum over its tokens.
 template <class T>
-void pool_backward(const Batch& batch, const Upstream& upstream, Index begin, Index end, T* grad_scores) {
+void pool_backward(const Batch& batch, const Upstream& upstream, const Block& to) {
   const Index topics = batch.topics;
-  parallel_for(batch.threads, begin, end, [&](Index token) {
-    const Index row = row_of(batch, token), document = row / batch.length;
-    const T* alignment = static_cast<const T*>(upstream.alignment) + 2 * token;
+  parallel_for(batch.threads, to.begin, to.end, [&](Index slot) {
     along<T>(topics, [&](Index at, Index count) __attribute__((always_inline)) {
-      const auto of = [&](const void* matrix, Index index) __attribute__((always_inline)) {
-        return load(static_cast<const T*>(matrix) + index * topics + at, count);
+      const auto of = [&](const void* matrix, Index row) __attribute__((always_inline)) {
+        return load(static_cast<const T*>(matrix) + row * topics + at, count);
       };
-      Vec<T> excess = alignment[0] - of(upstream.expected, 2 * document);
-      if (upstream.gate)
-        excess = excess * of(upstream.gate, document) +
-                 of(upstream.grad_summary, document) * (alignment[1] - of(upstream.expected, 2 * document + 1));
-      store(grad_scores + (token - begin) * topics + at, of(upstream.weights, row) * excess, count);
+      Vec<T> total{};
+      for (const Use *use = first_use(batch, slot), *last = first_use(batch, slot + 1); use < last; ++use) {
+        const Index document = use->document, position = position_of(batch, use->token);
+        const auto beyond = [&](auto value, Expected quantity) __attribute__((always_inline)) {
+          const Index row = (document * expectations + quantity) * 2;
+          return value - of(upstream.expected, row) - of(upstream.expected, row + 1);
+        };
+        const T* alignment = static_cast<const T*>(upstream.alignment) + 2 * use->token;
+        Vec<T> excess = beyond(alignment[0], of_alignment);
+        if (upstream.gate)
+          excess = excess * of(upstream.gate, document) + of(upstream.grad_summary, document) * beyond(alignment[1], of_mean);
+        if (upstream.grad_attention) excess += beyond(of(upstream.grad_attention, position), of_outside);
+        total += of(upstream.attention, position) * excess;
+      }
+      store(static_cast<T*>(to.block) + (slot - to.begin) * topics + at, total, count);
     });
   });
 }
 
-// dh_j = dk_j W3 + (sum_i s_i alpha_ij) direction + (sum_i dz_i alpha_ij) / D
+// dh_j = dk_j W3 + (sum_i s_i alpha_ij) direction + (sum_i dz_i alpha_ij) / D, likewise summed over a slot's tokens.
 template <class S, class T = Wide<S>>
-void scatter(const Batch& batch, const Upstream& upstream, Index begin, Index end, const T* through_keys,
-             S* grad_hidden) {
+void scatter(const Batch& batch, const Upstream& upstream, const Block& through_keys, S* grad_values) {
   const Index topics = batch.topics, width = batch.width;
-  parallel_for(batch.threads, begin, end, [&](Index token) {
-    const Index row = row_of(batch, token), document = row / batch.length;
-    const T* weights = static_cast<const T*>(upstream.weights) + row * topics;
-    const auto weighted = [&](const void* by) {
-      return dot(weights, static_cast<const T*>(by) + document * topics, topics);
-    };
-    const T share = upstream.gate ? weighted(upstream.gate) : mean(weights, topics) * T(topics);
-    const T offset = upstream.gate ? weighted(upstream.grad_summary) / T(width) : 0;
-    const T* direction = static_cast<const T*>(upstream.direction) + document * width;
-    const T* source = through_keys + (token - begin) * width;
-    S* target = grad_hidden + row * width;
-    along<T>(width, [=](Index at, Index count) __attribute__((always_inline)) {
-      store(target + at, load(source + at, count) + (share * load(direction + at, count) + offset), count);
-    });
+  parallel_for(batch.threads, through_keys.begin, through_keys.end, [&](Index slot) {
+    T* const total = static_cast<T*>(through_keys.block) + (slot - through_keys.begin) * width;
+    for (const Use *use = first_use(batch, slot), *last = first_use(batch, slot + 1); use < last;) {
+      // A word's tokens in one document have one direction, so their shares are added first.
+      const Index document = use->document;
+      Vec<T> shares{}, offsets{};
+      for (; use < last && use->document == document; ++use) {
+        const T* attention = static_cast<const T*>(upstream.attention) + position_of(batch, use->token) * topics;
+        along<T>(topics, [&](Index at, Index count) __attribute__((always_inline)) {
+          const auto of = [&](const void* matrix) { return load(static_cast<const T*>(matrix) + document * topics + at, count); };
+          const Vec<T> alpha = load(attention + at, count);
+          if (upstream.gate) shares += alpha * of(upstream.gate), offsets += alpha * of(upstream.grad_summary);
+          else shares += alpha;
+        });
+      }
+      const T share = sum<T>(shares), offset = sum<T>(offsets) / T(width);
+      const T* direction = static_cast<const T*>(upstream.direction) + document * width;
+      const auto add_into = [=](auto* target) __attribute__((always_inline)) {
+        along<T>(width, [=](Index at, Index count) __attribute__((always_inline)) {
+          store(target + at, load(total + at, count) + (share * load(direction + at, count) + offset), count);
+        });
+      };
+      use < last ? add_into(total) : add_into(grad_values + row_of(batch, slot) * width);
+    }
   });
 }
 

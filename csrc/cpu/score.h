@@ -1,12 +1,12 @@
 // Equation (2), e_ij = w . tanh(q_i + k_j). Lanes run along the attention dimension.
 #pragma once
 
+#include "chunk.h"
 #include "factored_tanh.h"
-#include "tokens.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 
-// Writes the scores of tokens [begin, end), on the calling thread. Meanwhile it fetches their states into the cache,
+// Writes the scores of slots [begin, end), on the calling thread. Meanwhile it fetches their rows into the cache,
 // so that the pooling which follows does not wait for memory.
 struct Scorer {
   virtual void operator()(Index begin, Index end) const = 0;
@@ -16,27 +16,34 @@ struct Scorer {
 template <class S, class T = Wide<S>>
 struct TanhScorer final : Scorer {
   const Batch& batch;
-  const Keys& keys;
+  const Chunk& chunk;
   T* const scores;
 
-  TanhScorer(const Batch& batch, const Keys& keys, T* scores) : batch(batch), keys(keys), scores(scores) {}
+  TanhScorer(const Batch& batch, const Chunk& chunk, T* scores) : batch(batch), chunk(chunk), scores(scores) {}
 
   void operator()(Index begin, Index end) const override {
-    const Index size = keys.attention_dim, topic_stride = keys.per_topic ? size : 0;
-    const Index token_stride = keys.per_topic ? keys.topics * size : size;
-    for (Index token = begin; token < end; ++token) {
-      const S* key = static_cast<const S*>(keys.values) + (token - keys.begin) * token_stride;
-      T* row = scores + row_of(batch, token) * batch.topics;
-      for (Index topic = keys.first_topic; topic < keys.first_topic + keys.topics; ++topic, key += topic_stride) {
-        const T* query = static_cast<const T*>(keys.queries) + topic * size;
-        const T* weight = static_cast<const T*>(keys.score_weight) + topic * topic_stride;
-        Vec<T> total{};
-        along<T>(size, [&](Index at, Index count) __attribute__((always_inline)) {
-          __builtin_prefetch(key + at + token_stride);
-          total += load(weight + at, count) * tanh<T>(load(query + at, count) + load(key + at, count));
-        });
-        row[topic] = sum<T>(total);
-      }
+    for (Index slot = begin; slot < end; ++slot) {
+      chunk.per_topic && chunk.kept ? score<true>(slot) : score<false>(slot);
+      if (chunk.kept) keep<S>(batch, chunk, slot);
+    }
+  }
+
+  template <bool leave_tanh>  // in the place of the keys
+  void score(Index slot) const {
+    const Index size = chunk.attention_dim, topic_stride = chunk.per_topic ? size : 0, columns = columns_of(chunk);
+    S* key = keys_of<S>(chunk, slot);
+    T* row = scores + scores_at(batch, slot);
+    for (Index topic = chunk.first_topic; topic < chunk.first_topic + chunk.topics; ++topic, key += topic_stride) {
+      const T* query = static_cast<const T*>(chunk.queries) + topic * size;
+      const T* weight = static_cast<const T*>(chunk.score_weight) + topic * topic_stride;
+      Vec<T> total{};
+      along<T>(size, [&, key, query, weight](Index at, Index count) __attribute__((always_inline)) {
+        __builtin_prefetch(key + at + columns);
+        const Vec<T> t = tanh<T>(load(query + at, count) + load(key + at, count));
+        total += load(weight + at, count) * t;
+        if (leave_tanh) store(key + at, t, count);
+      });
+      row[topic] = sum<T>(total);
     }
   }
 };
@@ -102,7 +109,7 @@ struct UnitTerms {
 // One division for `group` terms. It writes -2 w . r, which lacks the sum of w: the softmax does not see that.
 template <class S, int group, class T = Wide<S>>
 class FactoredScorer final : public Scorer {
-  static constexpr Index tile_tokens = 4, tile_topics = 32;  // a tile's sums and one group's queries fit in L1
+  static constexpr Index tile_slots = 4, tile_topics = 32;  // a tile's sums and one group's queries fit in L1
 
   struct Columns {
     Vec<T> centre[group], largest_query[group];
@@ -110,27 +117,27 @@ class FactoredScorer final : public Scorer {
   };
 
   const Batch& batch;
-  const Keys& keys;
+  const Chunk& chunk;
   T* const scores;
   const Index groups;
   const bool try_unit_terms;
-  const Scratch<T> factors{groups, keys.topics * group}, constants{groups, sizeof(Columns) / vector_bytes};
+  const Scratch<T> factors{groups, chunk.topics * group}, constants{groups, sizeof(Columns) / vector_bytes};
 
   Columns& columns(Index index) const { return *reinterpret_cast<Columns*>(constants[index]); }
 
  public:
-  FactoredScorer(const Batch& batch, const Keys& keys, const CentredQueries<T>& queries, T* scores)
-      : batch(batch), keys(keys), scores(scores), groups(ceil_div(queries.vectors, group)),
-        try_unit_terms(group > 1 && keys.attention_dim % (group * lanes<T>) == 0 && queries.fits(3, 1)) {
+  FactoredScorer(const Batch& batch, const Chunk& chunk, const CentredQueries<T>& queries, T* scores)
+      : batch(batch), chunk(chunk), scores(scores), groups(ceil_div(queries.vectors, group)),
+        try_unit_terms(group > 1 && chunk.attention_dim % (group * lanes<T>) == 0 && queries.fits(3, 1)) {
     for (Index index = 0; index < groups; ++index) {
       Columns& own = columns(index);
       own.scale = splat(T(1e-30));
       for (int i = 0; i < group; ++i) {
-        const Index column = index * group + i, at = min(column * lanes<T>, keys.attention_dim);
+        const Index column = index * group + i, at = min(column * lanes<T>, chunk.attention_dim);
         own.centre[i] = queries.centre(column), own.largest_query[i] = queries.largest_factor(column);
-        own.weight[i] = -2 * load(static_cast<const T*>(keys.score_weight) + at, keys.attention_dim - at);
+        own.weight[i] = -2 * load(static_cast<const T*>(chunk.score_weight) + at, chunk.attention_dim - at);
         own.scale = max(own.scale, abs<T>(own.weight[i]));
-        for (Index topic = 0; topic < keys.topics; ++topic)
+        for (Index topic = 0; topic < chunk.topics; ++topic)
           factors[index][topic * group + i] = queries.factor(topic, column);
       }
       for (int i = 0; i < group; ++i) own.inverse[i] = own.scale / own.weight[i], own.weight[i] /= own.scale;
@@ -139,43 +146,46 @@ class FactoredScorer final : public Scorer {
   }
 
   void operator()(Index begin, Index end) const override {
-    for (Index first = begin; first < end; first += tile_tokens)
-      for (Index topic = 0; topic < keys.topics; topic += tile_topics)
-        score_tile(first, min(tile_tokens, end - first), topic, min(tile_topics, keys.topics - topic));
+    for (Index first = begin; first < end; first += tile_slots) {
+      const Index slots = min(tile_slots, end - first);
+      for (Index topic = 0; topic < chunk.topics; topic += tile_topics)
+        score_tile(first, slots, topic, min(tile_topics, chunk.topics - topic));
+      for (Index slot = first; chunk.kept && slot < first + slots; ++slot) keep<S>(batch, chunk, slot);
+    }
   }
 
  private:
-  void score_tile(Index first, Index tokens, Index first_topic, Index topics) const {
-    const Index size = keys.attention_dim, state_bytes = batch.width * element_bytes(batch.dtype);
+  void score_tile(Index first, Index slots, Index first_topic, Index topics) const {
+    const Index size = chunk.attention_dim, state_bytes = batch.width * element_bytes(batch.dtype);
     const Index state_step = min<Index>(ceil_div(state_bytes, groups * topics), 64);
-    Vec<T> totals[tile_tokens][tile_topics];
-    for (Index token = 0; token < tokens; ++token)
-      for (Index topic = 0; topic < tile_topics; ++topic) totals[token][topic] = Vec<T>{};
+    Vec<T> totals[tile_slots][tile_topics];
+    for (Index slot = 0; slot < slots; ++slot)
+      for (Index topic = 0; topic < tile_topics; ++topic) totals[slot][topic] = Vec<T>{};
 
     for (Index index = 0; index < groups; ++index) {
       const Columns& own = columns(index);
-      for (Index token = 0; token < tokens; ++token) {
-        const S* row = static_cast<const S*>(keys.values) + (first - keys.begin + token) * size;
+      for (Index slot = 0; slot < slots; ++slot) {
+        const S* row = keys_of<S>(chunk, first + slot);
         Vec<T> key[group];
         TAE_UNROLL
         for (int i = 0; i < group; ++i) {
           const Index at = min((index * group + i) * lanes<T>, size);
-          __builtin_prefetch(row + at + tile_tokens * size, 0, 2);
+          __builtin_prefetch(row + at + tile_slots * size, 0, 2);
           key[i] = load(row + at, size - at) + own.centre[i];
         }
 
         const auto add_up = [&](const auto& terms) __attribute__((always_inline)) {
-          const char* state = static_cast<const char*>(batch.hidden) + row_of(batch, first + token) * state_bytes;
+          const char* state = static_cast<const char*>(batch.values) + row_of(batch, first + slot) * state_bytes;
           const Vec<T>* query = factors[index] + first_topic * group;
           const Vec<T> scale = own.scale;
           state += index * topics * state_step;
           Fraction<T> pending = terms.add(query);  // divided one turn later, when the division has nothing to wait for
           for (Index topic = 1; topic < topics; ++topic, state += state_step) {
             __builtin_prefetch(state, 0, 2);
-            totals[token][topic - 1] += pending.numerator / pending.denominator * scale;
+            totals[slot][topic - 1] += pending.numerator / pending.denominator * scale;
             pending = terms.add(query += group);
           }
-          totals[token][topics - 1] += pending.numerator / pending.denominator * scale;
+          totals[slot][topics - 1] += pending.numerator / pending.denominator * scale;
         };
         if (try_unit_terms) {
           const UnitTerms<T, group> terms(key, own.inverse);
@@ -188,28 +198,28 @@ class FactoredScorer final : public Scorer {
       }
     }
 
-    for (Index token = 0; token < tokens; ++token) {
-      T* row = scores + row_of(batch, first + token) * keys.topics + first_topic;
+    for (Index slot = 0; slot < slots; ++slot) {
+      T* row = scores + scores_at(batch, first + slot) + first_topic;
       for (Index topic = 0; topic < topics; topic += lanes<T>)
-        store(row + topic, sum_each<T>(totals[token] + topic), topics - topic);
+        store(row + topic, sum_each<T>(totals[slot] + topic), topics - topic);
     }
   }
 };
 
 // Takes the widest group that the queries allow and that a row can fill by more than half.
 template <class S, int group, class T, class Body>
-void with_shared_scorer(const Batch& batch, const Keys& keys, const CentredQueries<T>& queries, T* scores, Body body) {
-  if constexpr (group == 0) body(TanhScorer<S>(batch, keys, scores));
+void with_shared_scorer(const Batch& batch, const Chunk& chunk, const CentredQueries<T>& queries, T* scores, Body body) {
+  if constexpr (group == 0) body(TanhScorer<S>(batch, chunk, scores));
   else if (queries.vectors > group / 2 && queries.fits(1, group))
-    body(FactoredScorer<S, group>(batch, keys, queries, scores));
-  else with_shared_scorer<S, group / 2>(batch, keys, queries, scores, body);
+    body(FactoredScorer<S, group>(batch, chunk, queries, scores));
+  else with_shared_scorer<S, group / 2>(batch, chunk, queries, scores, body);
 }
 
 // Calls `body` with the fastest scorer that is right for these keys.
 template <class S, class T, class Body>
-void with_scorer(const Batch& batch, const Keys& keys, T* scores, Body body) {
-  if (keys.per_topic) body(TanhScorer<S>(batch, keys, scores));
-  else with_shared_scorer<S, CentredQueries<T>::widest_group>(batch, keys, CentredQueries<T>(keys), scores, body);
+void with_scorer(const Batch& batch, const Chunk& chunk, T* scores, Body body) {
+  if (chunk.per_topic) body(TanhScorer<S>(batch, chunk, scores));
+  else with_shared_scorer<S, CentredQueries<T>::widest_group>(batch, chunk, CentredQueries<T>(chunk), scores, body);
 }
 
 }  // namespace tae::TAE_INSTRUCTION_SET

@@ -2,84 +2,90 @@
 //   dk_j = w sum_i g (1 - t^2)      dq_i = w sum_j g (1 - t^2)      dw = sum_ij g t
 #pragma once
 
+#include "chunk.h"
 #include "factored_tanh.h"
-#include "tokens.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 
-// One call's arguments, and the sums over each part of its tokens.
-template <class S, class T = Wide<S>>
-struct ScoreGradients {
+// One call's arguments, and the sums over each part of its slots.
+template <class T>
+struct ScoreSums {
   const Batch& batch;
-  const Keys& keys;
-  const T* const grad_scores;
-  S* const grad_keys;
-  const Index tokens = keys.end - keys.begin, size = keys.attention_dim, vectors = ceil_div(size, lanes<T>);
-  const Index weight_rows = keys.per_topic ? keys.topics : 1;
-  const Index parts = min(batch.threads * runs_per_thread, ceil_div(tokens, 64));
-  const Scratch<T> query_sums{parts, vectors * keys.topics};   // each [vectors, topics], before the factor w
+  const Chunk& chunk;
+  const ScoreGradients& gradients;
+  const Index slots = chunk.end - chunk.begin, size = chunk.attention_dim, vectors = ceil_div(size, lanes<T>);
+  const Index weight_rows = chunk.per_topic ? chunk.topics : 1;
+  const Index parts = min(batch.threads * runs_per_thread, ceil_div(slots, 64));
+  const Scratch<T> query_sums{parts, vectors * chunk.topics};  // each [vectors, topics], before the factor w
   const Scratch<T> weight_sums{parts, vectors * weight_rows};  // each [vectors, weight_rows]
 
-  Index weight_offset(Index row) const { return keys.per_topic ? (keys.first_topic + row) * size : 0; }
+  Index weight_offset(Index row) const { return chunk.per_topic ? (chunk.first_topic + row) * size : 0; }
   TAE_INLINE Vec<T> weight(Index row, Index at) const {
-    return load(static_cast<const T*>(keys.score_weight) + weight_offset(row) + at, size - at);
+    return load(static_cast<const T*>(chunk.score_weight) + weight_offset(row) + at, size - at);
+  }
+  TAE_INLINE const T* grad_scores(Index slot) const {
+    return static_cast<const T*>(gradients.grad_scores) + (slot - chunk.begin) * batch.topics + chunk.first_topic;
   }
 
-  // Runs body(begin, end, part) over the tokens, and adds the parts' sums, scaled, to the gradients in fixed order.
+  // Runs body(begin, end, part) over the slots, and adds the parts' sums, scaled, to the gradients in fixed order.
   template <class Body>
-  void accumulate(T query_scale, T* grad_queries, T weight_scale, T* grad_score_weight, const Body& body) const {
+  void accumulate(T query_scale, T weight_scale, const Body& body) const {
     parallel_for(batch.threads, 0, parts, [&](Index part) {
       query_sums.clear(part), weight_sums.clear(part);
-      body(tokens * part / parts, tokens * (part + 1) / parts, part);
+      body(chunk.begin + slots * part / parts, chunk.begin + slots * (part + 1) / parts, part);
     });
-    parallel_for(batch.threads, 0, vectors, [&](Index column) {
+    parallel_for(parts > 1 ? batch.threads : 1, 0, vectors, [&](Index column) {
       const Index at = column * lanes<T>;
-      const auto add = [&](T* target, Vec<T> scale, const Scratch<T>& sums, Index index) {
+      const auto add = [&](void* gradient, Index offset, Vec<T> scale, const Scratch<T>& sums, Index index) {
+        T* const target = static_cast<T*>(gradient) + offset + at;
         Vec<T> total{};
         for (Index part = 0; part < parts; ++part) total += sums[part][index];
-        store(target + at, load(target + at, size - at) + scale * total, size - at);
+        store(target, load(target, size - at) + scale * total, size - at);
       };
-      for (Index topic = 0; topic < keys.topics; ++topic)
-        add(grad_queries + (keys.first_topic + topic) * size, query_scale * weight(topic, at), query_sums,
-            column * keys.topics + topic);
+      for (Index topic = 0; topic < chunk.topics; ++topic)
+        add(gradients.grad_queries, (chunk.first_topic + topic) * size, query_scale * weight(topic, at), query_sums,
+            column * chunk.topics + topic);
       for (Index row = 0; row < weight_rows; ++row)
-        add(grad_score_weight + weight_offset(row), splat(weight_scale), weight_sums, column * weight_rows + row);
+        add(gradients.grad_score_weight, weight_offset(row), splat(weight_scale), weight_sums,
+            column * weight_rows + row);
     });
   }
 };
 
-template <class S, bool per_topic, class T = Wide<S>>
-void backward_by_tanh(const ScoreGradients<S>& call, T* grad_queries, T* grad_score_weight) {
-  call.accumulate(1, grad_queries, 1, grad_score_weight, [&](Index begin, Index end, Index part) {
-    const Index size = call.size, topics = call.keys.topics, rows = call.weight_rows, first = call.keys.first_topic;
-    const T* queries = static_cast<const T*>(call.keys.queries) + first * size;
-    Vec<T>* const query_sums = call.query_sums[part];
-    Vec<T>* const weight_sums = call.weight_sums[part];
-    for (Index token = begin; token < end; ++token) {
-      const T* grad_scores = call.grad_scores + token * call.batch.topics + first;
-      for (Index row = 0; row < rows; ++row) {
-        const S* keys = static_cast<const S*>(call.keys.values) + (token * rows + row) * size;
-        const T* weights = static_cast<const T*>(call.keys.score_weight) + call.weight_offset(row);
-        S* grad_keys = call.grad_keys + (token * rows + row) * size;
+template <class S, bool kept, class T = Wide<S>>
+void backward_per_topic(const ScoreSums<T>& call) {
+  const Batch& batch = call.batch;
+  const Chunk& chunk = call.chunk;
+  call.accumulate(1, 1, [&](Index begin, Index end, Index part) {
+    const Index size = call.size, topics = chunk.topics;
+    for (Index slot = begin; slot < end; ++slot) {
+      const bool converted = kept && batch.dtype != chunk.key_dtype;
+      if (converted) restore<S>(batch, chunk, slot);
+      S* target = keys_of<S>(chunk, slot);
+      const S* source = kept && !converted ? reinterpret_cast<const S*>(kept_of(batch, chunk, slot)) : target;
+      const S* next = kept && !converted ? reinterpret_cast<const S*>(kept_of(batch, chunk, min(slot + 1, end - 1)))
+                                         : keys_of<S>(chunk, slot + 1);
+      for (Index topic = 0; topic < topics; ++topic, source += size, next += size, target += size) {
+        const T* query = static_cast<const T*>(chunk.queries) + call.weight_offset(topic);
+        const T* weight = static_cast<const T*>(chunk.score_weight) + call.weight_offset(topic);
+        Vec<T>* const query_sums = call.query_sums[part] + topic;
+        Vec<T>* const weight_sums = call.weight_sums[part] + topic;
+        const T gradient = call.grad_scores(slot)[topic];
         along<T>(size, [=](Index at, Index count) __attribute__((always_inline)) {
           const Index column = std::size_t(at) / lanes<T>;
-          const Vec<T> key = load(keys + at, count);
-          Vec<T> grad_key{}, grad_weight{};
-          for (Index topic = row; topic < (per_topic ? row + 1 : topics); ++topic) {
-            const Vec<T> t = tanh<T>(load(queries + topic * size + at, count) + key), slope = 1 - t * t;
-            grad_key += grad_scores[topic] * slope;
-            query_sums[column * topics + topic] += grad_scores[topic] * slope;
-            grad_weight += grad_scores[topic] * t;
-          }
-          weight_sums[column * rows + row] += grad_weight;
-          store(grad_keys + at, grad_key * load(weights + at, count), count);
+          __builtin_prefetch(next + at);
+          const Vec<T> t = kept ? load(source + at, count) : tanh<T>(load(query + at, count) + load(source + at, count));
+          const Vec<T> grad_sum = gradient * (1 - t * t);
+          query_sums[column * topics] += grad_sum;
+          weight_sums[column * topics] += gradient * t;
+          store(target + at, grad_sum * load(weight + at, count), count);
         });
       }
     }
   });
 }
 
-// Calls use(topic, u) for `group` topics of one token, with one division.
+// Calls use(topic, u) for `group` topics of one slot, with one division.
 // It works in u = r - 1/2, for which t = -2u and 1 - t^2 = 4 (1/4 - u^2).
 template <class T, int group, class Use>
 TAE_INLINE void with_ratios(const Vec<T>* query, const KeyFactors<T>& key, Use use) {
@@ -97,7 +103,7 @@ TAE_INLINE void with_ratios(const Vec<T>* query, const KeyFactors<T>& key, Use u
   }
 }
 
-// The terms of `tile` tokens in one vector of columns.
+// The terms of `tile` slots in one vector of columns.
 template <class T, int tile>
 struct TileTerms {
   const Vec<T>* const query;
@@ -107,12 +113,12 @@ struct TileTerms {
   KeyFactors<T> key[tile] = {};
   Vec<T> grad_key[tile] = {}, grad_weight[tile] = {};
 
-  TAE_INLINE void add(int token, Index topic, Vec<T> u, Vec<T>& grad_query) {
+  TAE_INLINE void add(int slot, Index topic, Vec<T> u, Vec<T>& grad_query) {
     const Vec<T> slope = T(0.25) - u * u;
-    const T gradient = grad_scores[token * topics + topic];
-    grad_key[token] += gradient * slope;
+    const T gradient = grad_scores[slot * topics + topic];
+    grad_key[slot] += gradient * slope;
     grad_query += gradient * slope;
-    grad_weight[token] += gradient * u;
+    grad_weight[slot] += gradient * u;
   }
 
   // For 32 registers: the sums run while the next division does.
@@ -123,9 +129,9 @@ struct TileTerms {
       TAE_UNROLL
       for (int i = 0; i < group; ++i) grad_query[i] = query_sums[topic + i];
       TAE_UNROLL
-      for (int token = 0; token < tile; ++token)
-        with_ratios<T, group>(query + topic, key[token], [&](int i, Vec<T> u) __attribute__((always_inline)) {
-          add(token, topic + i, u, grad_query[i]);
+      for (int slot = 0; slot < tile; ++slot)
+        with_ratios<T, group>(query + topic, key[slot], [&](int i, Vec<T> u) __attribute__((always_inline)) {
+          add(slot, topic + i, u, grad_query[i]);
         });
       TAE_UNROLL
       for (int i = 0; i < group; ++i) query_sums[topic + i] = grad_query[i];
@@ -141,17 +147,28 @@ struct TileTerms {
       Vec<T> ratios[span][tile];
       for (Index topic = 0; topic < count; topic += group) {
         TAE_UNROLL
-        for (int token = 0; token < tile; ++token)
-          with_ratios<T, group>(query + first + topic, key[token], [&](int i, Vec<T> u) __attribute__((always_inline)) {
-            ratios[topic + i][token] = u;
+        for (int slot = 0; slot < tile; ++slot)
+          with_ratios<T, group>(query + first + topic, key[slot], [&](int i, Vec<T> u) __attribute__((always_inline)) {
+            ratios[topic + i][slot] = u;
           });
       }
       for (Index topic = 0; topic < count; ++topic) {
         Vec<T> grad_query = query_sums[first + topic];
         TAE_UNROLL
-        for (int token = 0; token < tile; ++token) add(token, first + topic, ratios[topic][token], grad_query);
+        for (int slot = 0; slot < tile; ++slot) add(slot, first + topic, ratios[topic][slot], grad_query);
         query_sums[first + topic] = grad_query;
       }
+    }
+  }
+
+  // With a tanh for each term. `queries` has the column's queries as they came, `size` apart.
+  TAE_INLINE void by_tanh(const Vec<T>* keys, const T* queries, Index size, Index count) {
+    for (Index topic = 0; topic < topics; ++topic) {
+      const Vec<T> original = load(queries + topic * size, count);
+      Vec<T> grad_query = query_sums[topic];
+      TAE_UNROLL
+      for (int slot = 0; slot < tile; ++slot) add(slot, topic, tanh<T>(original + keys[slot]) * T(-0.5), grad_query);
+      query_sums[topic] = grad_query;
     }
   }
 
@@ -163,56 +180,88 @@ struct TileTerms {
   }
 };
 
-template <class S, int group, int tile, class T = Wide<S>>
-void backward_tile(const ScoreGradients<S>& call, const CentredQueries<T>& queries, const Scratch<T>& factors,
-                   Index first, Index part) {
-  const Index size = call.size, topics = call.keys.topics, grouped = topics - topics % group;
-  const S* keys = static_cast<const S*>(call.keys.values) + first * size;
-  const T* grad_scores = call.grad_scores + first * topics;
-  for (Index column = 0; column < call.vectors; ++column) {
-    const Index at = column * lanes<T>;
-    TileTerms<T, tile> terms{factors[column], grad_scores, call.query_sums[part] + column * topics, topics};
-    TAE_UNROLL
-    for (int token = 0; token < tile; ++token) {
-      __builtin_prefetch(keys + (token + tile) * size + at);
-      terms.key[token] = KeyFactors<T>(load(keys + token * size + at, size - at) + queries.centre(column));
-    }
-    terms.template add_topics<group>(0, grouped);
-    terms.template add_topics<1>(grouped, topics);
+// With shared weights. Each vector of columns takes the fastest form that is right for it.
+template <class S, class T = Wide<S>>
+class SharedBackward {
+  // Three terms take as long as their division, so a wider group would gain nothing.
+  enum Form { by_threes, by_ones, by_tanh };
+  struct Column {
+    Vec<T> centre;
+    Form form;
+  };
 
-    const Vec<T> weight = 4 * call.weight(0, at);
-    TAE_UNROLL
-    for (int token = 0; token < tile; ++token) {
-      store(call.grad_keys + (first + token) * size + at, terms.grad_key[token] * weight, size - at);
-      if (token) terms.grad_weight[0] += terms.grad_weight[token];
+  const ScoreSums<T>& call;
+  const Batch& batch = call.batch;
+  const Chunk& chunk = call.chunk;
+  const Scratch<T> factors{call.vectors, chunk.topics}, columns{call.vectors, sizeof(Column) / vector_bytes};
+
+  Column& column_at(Index column) const { return *reinterpret_cast<Column*>(columns[column]); }
+
+ public:
+  explicit SharedBackward(const ScoreSums<T>& call) : call(call) {
+    const CentredQueries<T> queries(chunk);
+    for (Index column = 0; column < call.vectors; ++column) {
+      const Form form = queries.column_fits(column, 3) ? by_threes : queries.column_fits(column, 1) ? by_ones : by_tanh;
+      column_at(column) = {queries.centre(column), form};
+      for (Index topic = 0; topic < chunk.topics; ++topic) factors[column][topic] = queries.factor(topic, column);
     }
-    call.weight_sums[part][column] += terms.grad_weight[0];
   }
-}
 
-template <class S, int group, class T = Wide<S>>
-void backward_factored(const ScoreGradients<S>& call, const CentredQueries<T>& queries, T* grad_queries,
-                       T* grad_score_weight) {
-  constexpr int tile = 4;
-  const Scratch<T> factors(call.vectors, call.keys.topics);
-  for (Index column = 0; column < call.vectors; ++column)
-    for (Index topic = 0; topic < call.keys.topics; ++topic) factors[column][topic] = queries.factor(topic, column);
-  call.accumulate(4, grad_queries, -2, grad_score_weight, [&](Index token, Index end, Index part) {
-    for (; token + tile <= end; token += tile) backward_tile<S, group, tile>(call, queries, factors, token, part);
-    for (; token < end; ++token) backward_tile<S, 1, 1>(call, queries, factors, token, part);
-  });
-}
+  void run() const {
+    call.accumulate(4, -2, [&](Index slot, Index end, Index part) {
+      for (; slot + 4 <= end; slot += 4) add_tile<4>(slot, part);
+      for (; slot < end; ++slot) add_tile<1>(slot, part);
+    });
+  }
+
+ private:
+  template <int tile>
+  void add_tile(Index first, Index part) const {
+    const Index size = call.size, topics = chunk.topics, kept_bytes = element_bytes(batch.dtype);
+    S* const keys = keys_of<S>(chunk, first);
+    const char* next[tile];
+    for (int slot = 0; slot < tile; ++slot) {
+      restore<S>(batch, chunk, first + slot);
+      next[slot] = kept_of(batch, chunk, min(first + tile + slot, chunk.end - 1));
+    }
+    for (Index column = 0; column < call.vectors; ++column) {
+      const Index at = column * lanes<T>;
+      const Column& own = column_at(column);
+      TileTerms<T, tile> terms{factors[column], call.grad_scores(first), call.query_sums[part] + column * topics, topics};
+      Vec<T> key[tile];
+      TAE_UNROLL
+      for (int slot = 0; slot < tile; ++slot) {
+        __builtin_prefetch(next[slot] + at * kept_bytes);
+        __builtin_prefetch(keys + (slot + tile) * size + at, 1);
+        key[slot] = load(keys + slot * size + at, size - at);
+      }
+      if (own.form == by_tanh) {
+        terms.by_tanh(key, static_cast<const T*>(chunk.queries) + at, size, size - at);
+      } else {
+        TAE_UNROLL
+        for (int slot = 0; slot < tile; ++slot) terms.key[slot] = KeyFactors<T>(key[slot] + own.centre);
+        const Index grouped = own.form == by_threes ? topics - topics % 3 : 0;
+        terms.template add_topics<3>(0, grouped);
+        terms.template add_topics<1>(grouped, topics);
+      }
+
+      const Vec<T> weight = 4 * call.weight(0, at);
+      TAE_UNROLL
+      for (int slot = 0; slot < tile; ++slot) {
+        store(keys + slot * size + at, terms.grad_key[slot] * weight, size - at);
+        if (slot) terms.grad_weight[0] += terms.grad_weight[slot];
+      }
+      call.weight_sums[part][column] += terms.grad_weight[0];
+    }
+  }
+};
 
 template <class S, class T = Wide<S>>
-void score_backward(const Batch& batch, const Keys& keys, const T* grad_scores, S* grad_keys, T* grad_queries,
-                    T* grad_score_weight) {
-  const ScoreGradients<S> call{batch, keys, grad_scores, grad_keys};
-  if (keys.per_topic) return backward_by_tanh<S, true>(call, grad_queries, grad_score_weight);
-  const CentredQueries<T> queries(keys);
-  // Three terms take as long as their division, so a wider group would gain nothing.
-  if (queries.fits(3, 1)) backward_factored<S, 3>(call, queries, grad_queries, grad_score_weight);
-  else if (queries.fits(1, 1)) backward_factored<S, 1>(call, queries, grad_queries, grad_score_weight);
-  else backward_by_tanh<S, false>(call, grad_queries, grad_score_weight);
+void score_backward(const Batch& batch, const Chunk& chunk, const ScoreGradients& gradients) {
+  const ScoreSums<T> call{batch, chunk, gradients};
+  if (!chunk.per_topic) SharedBackward<S>(call).run();
+  else if (chunk.kept) backward_per_topic<S, true>(call);
+  else backward_per_topic<S, false>(call);
 }
 
 }  // namespace tae::TAE_INSTRUCTION_SET

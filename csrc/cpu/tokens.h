@@ -1,4 +1,4 @@
-// Reading the real tokens of a batch. No kernel ever reads a row of padding.
+// Reading the tokens and rows of a batch. No kernel ever reads padding, or a row that no token uses.
 #pragma once
 
 #include "dtypes.h"
@@ -6,11 +6,30 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
-TAE_INLINE Index row_of(const Batch& batch, Index token) { return batch.rows ? batch.rows[token] : token; }
+TAE_INLINE Index position_of(const Batch& batch, Index token) {
+  return batch.position_of ? batch.position_of[token] : token;
+}
+TAE_INLINE Index slot_of(const Batch& batch, Index token) { return batch.slot_of ? batch.slot_of[token] : token; }
+TAE_INLINE Index row_of(const Batch& batch, Index slot) { return batch.row_of ? batch.row_of[slot] : slot; }
+TAE_INLINE const Use* first_use(const Batch& batch, Index slot) {
+  return batch.uses + (batch.first_use ? batch.first_use[slot] : slot);
+}
+
+// Where a slot's scores lie. With an index there is no padding, and without one a slot is a token.
+TAE_INLINE Index scores_at(const Batch& batch, Index slot) { return position_of(batch, slot) * batch.topics; }
 
 template <class S>
 TAE_INLINE const S* state_of(const Batch& batch, Index token) {
-  return static_cast<const S*>(batch.hidden) + row_of(batch, token) * batch.width;
+  return static_cast<const S*>(batch.values) + row_of(batch, slot_of(batch, token)) * batch.width;
+}
+
+inline Index document_of(const Batch& batch, Index token) {
+  Index low = 0, high = batch.documents;  // starts[low] <= token < starts[high]
+  while (high - low > 1) {
+    const Index middle = (low + high) / 2;
+    (batch.starts[middle] <= token ? low : high) = middle;
+  }
+  return low;
 }
 
 // Calls step(offset, count) for each vector of a row. Only the last call has to count lanes at run time.
@@ -35,29 +54,35 @@ TAE_INLINE T dot(const S* x, const T* y, Index size) {
   return sum<T>(total);
 }
 
-template <class S>
-void gather(const Batch& batch, Index begin, Index end, void* out, Dtype dtype) {
-  using T = Wide<S>;
-  const Index width = batch.width;
-  parallel_for(batch.threads, begin, end, [&](Index token) {
-    const S* state = state_of<S>(batch, token);
-    const Index offset = (token - begin) * width;
-    if (dtype == batch.dtype) {
-      std::memcpy(static_cast<S*>(out) + offset, state, width * sizeof(S));
-    } else {
-      T* row = static_cast<T*>(out) + offset;
-      along<T>(width, [=](Index at, Index count) { store(row + at, load(state + at, count), count); });
-    }
+// Between two dtypes that are the same, or of which one is the other's wide dtype.
+inline void copy_row(const void* source, Dtype from, void* target, Dtype to, Index size) {
+  const auto copy = [size](const auto* source, auto* target) {
+    along<float>(size, [=](Index at, Index count) { store(target + at, load(source + at, count), count); });
+  };
+  const float* const floats = static_cast<const float*>(source);
+  if (from == to) std::memcpy(target, source, size * element_bytes(to));
+  else if (to == Dtype::bfloat16) copy(floats, static_cast<BFloat16*>(target));
+  else if (to == Dtype::float16) copy(floats, static_cast<Float16*>(target));
+  else if (from == Dtype::bfloat16) copy(static_cast<const BFloat16*>(source), static_cast<float*>(target));
+  else copy(static_cast<const Float16*>(source), static_cast<float*>(target));
+}
+
+TAE_INLINE char* element(const void* array, Dtype dtype, Index offset) {
+  return static_cast<char*>(const_cast<void*>(array)) + offset * element_bytes(dtype);
+}
+
+inline void gather(const Batch& batch, const Block& to) {
+  parallel_for(batch.threads, to.begin, to.end, [&](Index slot) {
+    copy_row(element(batch.values, batch.dtype, row_of(batch, slot) * batch.width), batch.dtype,
+             element(to.block, to.block_dtype, (slot - to.begin) * batch.width), to.block_dtype, batch.width);
   });
 }
 
-inline void clear_padding(const Batch& batch, const bool* mask, void* array, Index row_bytes) {
-  parallel_runs(batch.threads, batch.documents * batch.length, [&](Index begin, Index end, int) {
-    for (Index row = begin; row < end; ++row) {
-      const Index first = row;
-      while (row < end && !mask[row]) ++row;
-      if (row > first) std::memset(static_cast<char*>(array) + first * row_bytes, 0, (row - first) * row_bytes);
-    }
+inline void clear_unused(const Batch& batch, void* array, Index row_bytes) {
+  parallel_for(batch.threads, 0, batch.slots + 1, [&](Index slot) {
+    const Index begin = slot ? row_of(batch, slot - 1) + 1 : 0;
+    const Index end = slot < batch.slots ? row_of(batch, slot) : batch.rows;
+    if (begin < end) std::memset(static_cast<char*>(array) + begin * row_bytes, 0, (end - begin) * row_bytes);
   });
 }
 

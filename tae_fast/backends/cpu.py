@@ -1,25 +1,25 @@
-"""The C++ kernels of csrc/cpu around torch's matrix product.
+"""The C++ kernels of csrc/cpu around torch's matrix product. csrc/cpu/kernels.h describes each keyword.
 
-The real tokens go through in chunks, so that padding is never projected and a chunk's keys are still in cache when
-they are scored. `Saved.keys` holds the real tokens' keys in reading order, then zeros.
+The rows that real tokens use, which the kernels number as *slots*, go through in chunks. So padding is never
+projected, and a chunk's keys are still in cache when they are scored.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tae_fast.backends import cpu_products as products
-from tae_fast.backends.extension import load_extension
-from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, accumulation_dtype
-from tae_fast.masks import real_tokens
+from tae_fast.backends.extension import address, dtype_codes, load_extension
+from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, Upstream, accumulation_dtype
+from tae_fast.tokens import Tokens
 
 # A chunk of keys has at most this many rows for each of up to 8 threads, and this many columns or one topic's.
 CHUNK_TOKENS = 4096
 CHUNK_COLUMNS = 768
-
-_DTYPES = {torch.float64: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}  # `Dtype` in kernels.h
+HUGE_BYTES = 1 << 22  # a buffer of this size asks for huge pages
 
 
 def check(device: torch.device) -> None:
@@ -43,48 +43,82 @@ def _product_dtype(dtype: torch.dtype) -> torch.dtype:
     return accumulation_dtype(dtype)
 
 
-class _Chunks:
-    """One call's walk over the real tokens and the topics. It owns every tensor whose address `batch` is given."""
+def _empty(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """A large buffer is new memory on every call, and faulting it in by small pages can cost more than filling it."""
+    tensor = torch.empty(rows, columns, dtype=dtype, device="cpu")
+    if (size := rows * columns * dtype.itemsize) >= HUGE_BYTES:
+        load_extension("_cpu").advise_huge_pages(address=tensor.data_ptr(), bytes=size)
+    return tensor
+
+
+class _Batch:
+    """The tokens as the kernels take them."""
+
+    def __init__(self, tokens: Tokens, topics: int) -> None:
+        module, values, offsets, index = load_extension("_cpu"), tokens.values, tokens.offsets, tokens.index
+        self.values, self.topics, self.codes = values, topics, dtype_codes(module)
+        self.rows, self.width = values.shape
+        self.total = self.rows if index is None else index.shape[0]
+        self.threads = torch.get_num_threads()
+        self.kernels = module.Batch(
+            instruction_set(),
+            dtype=self.codes[values.dtype],
+            values=values.data_ptr(),
+            rows=self.rows,
+            width=self.width,
+            documents=tokens.documents,
+            topics=topics,
+            threads=self.threads,
+            total=self.total,
+            offsets=address(offsets),
+            real=address(tokens.real),
+            index=address(index),
+            long_offsets=offsets is not None and offsets.dtype == torch.int64,
+            long_index=index is not None and index.dtype == torch.int64,
+        )
+        self.slots: int = self.kernels.slots
+        if self.slots < 0:
+            tokens.check()  # says what is wrong
+            raise RuntimeError("offsets or index changed during the call")
+
+    def clear_unused(self, by_row: Tensor) -> None:
+        if self.slots < self.rows:
+            self.kernels.clear_unused(target=by_row.data_ptr(), row_bytes=by_row.shape[1] * by_row.itemsize)
+
+
+class _Chunks(_Batch):
+    """One call's walk over the slots and the topics. It owns every tensor whose address the kernels are given."""
 
     def __init__(self, inputs: Inputs) -> None:
-        hidden, self.per_topic = inputs.hidden, inputs.per_topic
-        documents, length, width = hidden.shape
-        self.topics, self.attention_dim = inputs.queries.shape
-        self.wide, self.product = accumulation_dtype(hidden.dtype), _product_dtype(hidden.dtype)
-        self.rows = hidden.view(-1, width)
-        self.real = None if inputs.mask is None else real_tokens(inputs.mask)
+        topics, self.attention_dim = inputs.queries.shape
+        super().__init__(inputs.tokens, topics)
+        dtype, self.per_topic = self.values.dtype, inputs.per_topic
+        self.wide, self.product = accumulation_dtype(dtype), _product_dtype(dtype)
         small: Sequence[Tensor] = inputs.queries, inputs.score_weight, inputs.gate_down, inputs.gate_up
-        self.key_weight = inputs.key_weight.view(-1, width) if self.per_topic else inputs.key_weight
-        if hidden.dtype != self.wide:
+        self.key_weight = inputs.key_weight.view(-1, self.width) if self.per_topic else inputs.key_weight
+        if dtype != self.wide:
             small, self.key_weight = [tensor.to(self.wide) for tensor in small], self.key_weight.to(self.product)
         self.queries, self.score_weight, self.gate_down, self.gate_up = small
-        threads = torch.get_num_threads()
-        self.batch = load_extension("_cpu").Batch(
-            instruction_set(),
-            _DTYPES[hidden.dtype],
-            hidden.data_ptr(),
-            0 if self.real is None else self.real.data_ptr(),
-            *(documents, length, width, self.topics),
-            threads,
-        )
-        self.tokens = self.batch.tokens
-        self.chunk_tokens = min(self.tokens, CHUNK_TOKENS * min(threads, 8))
-        self.padded = self.tokens < documents * length
-        self.topic_step = max(1, CHUNK_COLUMNS // self.attention_dim) if self.per_topic else self.topics
+        self.chunk_slots = min(self.slots, CHUNK_TOKENS * min(self.threads, 8))
+        self.topic_step = max(1, CHUNK_COLUMNS // self.attention_dim) if self.per_topic else topics
         self._buffers: dict[str, Tensor] = {}
 
     def buffer(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """Memory that every chunk reuses. The first run of topics is the widest."""
         if name not in self._buffers:
-            self._buffers[name] = self.rows.new_empty((self.chunk_tokens, columns), dtype=dtype)
+            self._buffers[name] = _empty(self.chunk_slots, columns, dtype)
         buffer = self._buffers[name]
         return buffer if buffer.shape == (rows, columns) else buffer.as_strided((rows, columns), (columns, 1))
 
-    def token_ranges(self) -> Iterator[tuple[int, int]]:
+    def slot_ranges(self, kept_rows: int) -> Iterator[tuple[int, int, bool]]:
+        """Each chunk, and whether it lies within the rows that are kept. None lies partly within them."""
+        kept = self.kernels.slots_before(kept_rows) if 0 < kept_rows < self.rows else min(kept_rows, self.slots)
         end = 0
-        while end < self.tokens:
-            begin, end = end, self.batch.chunk_end(end, self.chunk_tokens)
-            yield begin, end
+        while end < self.slots:
+            begin = end
+            last = kept if begin < kept else self.slots
+            end = last if last - begin <= self.chunk_slots else self.kernels.chunk_end(begin, self.chunk_slots)
+            yield begin, end, begin < kept
 
     def topic_ranges(self) -> Iterator[tuple[int, int, slice]]:
         """Each run of topics, and its rows of `key_weight`."""
@@ -94,130 +128,175 @@ class _Chunks:
             yield first, count, slice(first * size, (first + count) * size)
 
     def states(self, begin: int, end: int) -> Tensor:
-        """These tokens' states, ready to be multiplied."""
-        if not self.padded and self.rows.dtype == self.product:
-            return self.rows if end - begin == self.tokens else self.rows[begin:end]
-        states = self.buffer("states", end - begin, self.rows.shape[1], self.product)
-        self.batch.gather(begin, end, states.data_ptr(), _DTYPES[self.product])
+        """These slots' values, ready to be multiplied."""
+        if self.slots == self.rows and self.values.dtype == self.product:
+            return self.values if end - begin == self.rows else self.values[begin:end]
+        states = self.buffer("states", end - begin, self.width, self.product)
+        self.kernels.gather(**self.block(states, begin, end))
         return states
 
-    def describe(self, keys: Tensor, begin: int, end: int, first: int, count: int) -> tuple[int, ...]:
-        """`Keys` in kernels.h."""
-        sizes = begin, end, first, count, self.attention_dim, self.per_topic
-        return _DTYPES[self.product], keys.data_ptr(), *sizes, self.queries.data_ptr(), self.score_weight.data_ptr()
+    def block(self, matrix: Tensor, begin: int, end: int) -> dict[str, Any]:
+        return {"begin": begin, "end": end, "block": matrix.data_ptr(), "block_dtype": self.codes[matrix.dtype]}
 
-    def clear_padding(self, tensor: Tensor) -> None:
-        if self.padded:
-            self.batch.clear_padding(tensor.data_ptr(), tensor.shape[2] * tensor.element_size())
+    def chunk(self, keys: Tensor, kept: Tensor | None, begin: int, end: int, first: int, count: int) -> dict[str, Any]:
+        return {
+            "key_dtype": self.codes[self.product],
+            "keys": keys.data_ptr(),
+            "begin": begin,
+            "end": end,
+            "first_topic": first,
+            "topics": count,
+            "attention_dim": self.attention_dim,
+            "per_topic": self.per_topic,
+            "queries": self.queries.data_ptr(),
+            "score_weight": self.score_weight.data_ptr(),
+            "kept": address(kept),
+        }
 
 
-def forward(inputs: Inputs, keep_keys: bool) -> tuple[Tensor, Saved]:
-    chunks, hidden = _Chunks(inputs), inputs.hidden
-    documents, length, width = hidden.shape
-    output = hidden.new_empty((documents, width))
-    weights = hidden.new_empty((documents, length, chunks.topics), dtype=chunks.wide)
-    summary = hidden.new_empty((documents, width if inputs.feature_gate else chunks.topics), dtype=chunks.wide)
-    kept = hidden.new_empty((documents * length if keep_keys else 0, chunks.attention_dim))
-    gate = chunks.gate_down.data_ptr(), chunks.gate_up.data_ptr(), chunks.gate_down.shape[0], inputs.feature_gate
-    encoding = *gate, weights.data_ptr(), summary.data_ptr(), output.data_ptr()  # `Encoding` in kernels.h
-    project_into_kept = keep_keys and kept.dtype == chunks.product
+def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
+    chunks, tokens = _Chunks(inputs), inputs.tokens
+    dtype, wide, topics = tokens.values.dtype, chunks.wide, chunks.topics
+    output = _empty(tokens.documents, chunks.width, dtype)
+    attention = _empty(chunks.total, topics, wide)
+    scores = attention if tokens.index is None else _empty(chunks.slots, topics, wide)
+    summary = _empty(tokens.documents, chunks.width if inputs.feature_gate else topics, wide)
+    kept_rows, kept_columns = inputs.kept_shape(training)
+    kept = _empty(kept_rows, kept_columns, dtype)
+    encoding = {
+        "gate_down": chunks.gate_down.data_ptr(),
+        "gate_up": chunks.gate_up.data_ptr(),
+        "gate_dim": chunks.gate_down.shape[0],
+        "feature_gate": inputs.feature_gate,
+        "scores": scores.data_ptr(),
+        "attention": attention.data_ptr(),
+        "summary": summary.data_ptr(),
+        "output": output.data_ptr(),
+    }
+    in_place = training and not chunks.per_topic and chunks.slots == chunks.rows and dtype == chunks.product
 
-    for begin, end in chunks.token_ranges():
+    for begin, end, is_kept in chunks.slot_ranges(kept_rows):
         states = chunks.states(begin, end)
         for first, count, rows in chunks.topic_ranges():
             key_weight = chunks.key_weight[rows] if chunks.per_topic else chunks.key_weight
-            if project_into_kept:
-                keys = kept[begin:end]
-            else:
-                keys = chunks.buffer("keys", end - begin, key_weight.shape[0], chunks.product)
+            keys = kept[begin:end] if in_place else chunks.buffer("keys", end - begin, len(key_weight), chunks.product)
             products.project(states, key_weight.t(), keys)
-            chunks.batch.encode(chunks.describe(keys, begin, end, first, count), encoding)
-        if keep_keys and not project_into_kept:
-            kept[begin:end] = keys
+            chunk = chunks.chunk(keys, kept if is_kept and not in_place else None, begin, end, first, count)
+            chunks.kernels.encode(**chunk, **encoding)
 
-    if chunks.tokens == 0:
-        chunks.batch.encode(chunks.describe(kept, 0, 0, 0, chunks.topics), encoding)
-    chunks.clear_padding(weights)
-    if keep_keys and chunks.padded:
-        kept[chunks.tokens :].zero_()
-    return output, Saved(weights, summary, kept)
+    if chunks.slots == 0:
+        chunks.kernels.encode(**chunks.chunk(kept, None, 0, 0, 0, topics), **encoding)
+    if tokens.real is not None:
+        chunks.clear_unused(attention)
+    return output, Saved(attention, summary, kept)
+
+
+def _addresses(tensors: dict[str, Tensor | None]) -> dict[str, int]:
+    return {name: address(tensor) for name, tensor in tensors.items()}
 
 
 def _gate_backward(
-    chunks: _Chunks, inputs: Inputs, saved: Saved, grad_output: Tensor
-) -> tuple[list[Tensor | None], Tensor, Tensor]:
-    """`Upstream` of kernels.h, filled in, and the gradients of the gate's two weights."""
+    chunks: _Chunks, feature_gate: bool, saved: Saved, upstream: Upstream
+) -> tuple[dict[str, Tensor | None], Tensor, Tensor]:
+    """The tensors of the kernels' `Upstream`, filled in, and the gradients of the gate's two weights."""
     gate_down, gate_up, summary = chunks.gate_down, chunks.gate_up, saved.summary
-    direction = grad_output.to(chunks.wide)
+    direction = upstream.output.to(chunks.wide)
     bottleneck = (summary @ gate_down.T).relu_()
     gate = (bottleneck @ gate_up.T).sigmoid_()
-    alignment, expected = summary.new_empty(chunks.tokens, 2), summary.new_empty(len(summary), 2, chunks.topics)
+    expected = summary.new_empty(len(summary), 3, 2, chunks.topics)
+    pooling = {
+        "attention": saved.attention,
+        "grad_attention": upstream.attention,
+        "direction": direction,
+        "alignment": summary.new_empty(chunks.total, 2),
+        "expected": expected,
+        "gate": None,
+        "grad_summary": None,
+    }
 
-    def align(direction: Tensor) -> list[Tensor | None]:
-        upstream: list[Tensor | None] = [saved.weights, direction, alignment, expected, None, None]
-        chunks.batch.align(_addresses(upstream))
-        return upstream
-
-    if inputs.feature_gate:
+    if feature_gate:
         grad_gate = direction * summary * chunks.topics
     else:
-        upstream, grad_gate = align(direction), expected[:, 0]
+        chunks.kernels.align(**_addresses(pooling))
+        grad_gate = expected[:, 0, 0]  # ds_i = E_i p
     grad_logits = grad_gate * gate * (1 - gate)
     grad_bottleneck = (grad_logits @ gate_up).masked_fill_(bottleneck <= 0, 0)
     grad_summary = grad_bottleneck @ gate_down
-    if inputs.feature_gate:
-        upstream = align(torch.addcmul(grad_summary / chunks.topics, direction, gate))
+    if upstream.summary is not None:
+        grad_summary += upstream.summary
+    if feature_gate:
+        pooling["direction"] = torch.addcmul(grad_summary / chunks.topics, direction, gate)
+        chunks.kernels.align(**_addresses(pooling))
     else:
-        upstream[4:] = gate, grad_summary
-    return upstream, grad_bottleneck.T @ summary, grad_logits.T @ bottleneck
+        pooling |= {"gate": gate, "grad_summary": grad_summary}
+    return pooling, grad_bottleneck.T @ summary, grad_logits.T @ bottleneck
 
 
-def _addresses(tensors: list[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
-def backward(inputs: Inputs, saved: Saved, grad_output: Tensor, needs: Needs) -> Gradients:
+def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
     chunks = _Chunks(inputs)
-    tensors, *grad_gate = _gate_backward(chunks, inputs, saved, grad_output)
+    tensors, *grad_gate = _gate_backward(chunks, inputs.feature_gate, saved, upstream)
     if not needs.scoring:
         return Gradients(None, None, None, None, *grad_gate)
 
-    batch, upstream, width = chunks.batch, _addresses(tensors), inputs.hidden.shape[2]
-    grad_hidden = torch.empty_like(inputs.hidden) if needs.hidden else None
+    kernels, pooling, width, dtype = chunks.kernels, _addresses(tensors), chunks.width, chunks.values.dtype
+    grad_values = _empty(chunks.rows, width, dtype) if needs.values else None
     grad_key_weight = torch.zeros_like(inputs.key_weight, dtype=chunks.wide) if needs.key_weight else None
     grad_queries, grad_score_weight = torch.zeros_like(chunks.queries), torch.zeros_like(chunks.score_weight)
-    sums = grad_queries.data_ptr(), grad_score_weight.data_ptr()
+    sums = {"grad_queries": grad_queries.data_ptr(), "grad_score_weight": grad_score_weight.data_ptr()}
 
-    for begin, end in chunks.token_ranges():
+    for begin, end, is_kept in chunks.slot_ranges(saved.kept.shape[0]):
         grad_scores = chunks.buffer("grad_scores", end - begin, chunks.topics, chunks.wide)
-        batch.pool_backward(upstream, begin, end, grad_scores.data_ptr())
-        if chunks.per_topic or needs.key_weight:
+        kernels.pool_backward(**pooling, **chunks.block(grad_scores, begin, end))
+        if needs.key_weight or not is_kept:
             states = chunks.states(begin, end)
-        if grad_hidden is not None:
-            if grad_hidden.dtype == chunks.wide and not chunks.padded:
-                through_keys = grad_hidden.view(-1, width)[begin:end]
+        if grad_values is not None:
+            if dtype == chunks.wide and chunks.slots == chunks.rows:
+                through_keys = grad_values[begin:end]
             else:
                 through_keys = chunks.buffer("through_keys", end - begin, width, chunks.wide)
 
         for first, count, rows in chunks.topic_ranges():
-            key_weight = chunks.key_weight[rows]
+            key_weight = chunks.key_weight[rows] if chunks.per_topic else chunks.key_weight
             grad_keys = chunks.buffer("keys", end - begin, len(key_weight), chunks.product)
-            if chunks.per_topic:
-                keys = grad_keys
-                products.project(states, key_weight.T, keys)
-            else:
-                keys = saved.keys[begin:end]
-                keys = keys if keys.dtype == chunks.product else grad_keys.copy_(keys)
-            described = chunks.describe(keys, begin, end, first, count)
-            batch.score_backward(described, grad_scores.data_ptr(), grad_keys.data_ptr(), *sums)
+            if not is_kept:
+                products.project(states, key_weight.T, grad_keys)
+            chunk = chunks.chunk(grad_keys, saved.kept if is_kept else None, begin, end, first, count)
+            kernels.score_backward(**chunk, **sums, grad_scores=grad_scores.data_ptr())
             if grad_key_weight is not None:
                 products.add_outer(grad_keys, states, grad_key_weight.view(-1, width)[rows])
-            if grad_hidden is not None:
+            if grad_values is not None:
                 products.project(grad_keys, key_weight, through_keys, add=first > 0)
 
-        if grad_hidden is not None:
-            batch.scatter(upstream, begin, end, through_keys.data_ptr(), grad_hidden.data_ptr())
+        if grad_values is not None:
+            target = {"target": grad_values.data_ptr(), "row_bytes": width * dtype.itemsize}
+            kernels.scatter(**pooling, **chunks.block(through_keys, begin, end), **target)
 
-    if grad_hidden is not None:
-        chunks.clear_padding(grad_hidden)
-    return Gradients(grad_hidden, grad_queries, grad_key_weight, grad_score_weight, *grad_gate)
+    if grad_values is not None:
+        chunks.clear_unused(grad_values)
+    return Gradients(grad_values, grad_queries, grad_key_weight, grad_score_weight, *grad_gate)
+
+
+def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:
+    batch = _Batch(tokens, attention.shape[1])
+    vectors = tokens.values.new_empty(tokens.documents, batch.topics, batch.width)
+    batch.kernels.topic_vectors(
+        attention=attention.data_ptr(), vectors=vectors.data_ptr(), grad_attention=0, grad_values=0
+    )
+    return vectors
+
+
+def topic_vectors_backward(
+    tokens: Tokens, attention: Tensor, grad_vectors: Tensor, needs_values: bool
+) -> tuple[Tensor, Tensor | None]:
+    batch = _Batch(tokens, attention.shape[1])
+    grad_attention = _empty(batch.total, batch.topics, attention.dtype)
+    grad_values = _empty(batch.rows, batch.width, tokens.values.dtype) if needs_values else None
+    batch.kernels.topic_vectors_backward(
+        attention=attention.data_ptr(),
+        vectors=grad_vectors.data_ptr(),
+        grad_attention=grad_attention.data_ptr(),
+        grad_values=address(grad_values),
+    )
+    if grad_values is not None:
+        batch.clear_unused(grad_values)
+    return grad_attention, grad_values

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tae_fast.backends.extension import load_extension
+from tae_fast.internals import onednn_product
 
 # oneDNN generates code for each new shape, which costs as much as multiplying a few thousand tokens. So it only gets
 # multiples of STEP tokens, up to BLOCK, and `addmm` takes what is left.
@@ -28,11 +29,6 @@ def _blocks(tokens: int) -> Iterator[slice]:
     return (slice(begin, min(begin + BLOCK, tokens)) for begin in range(0, tokens, BLOCK))
 
 
-def _onednn(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`. It copies a `left` that is transposed, and takes `right` as it lies."""
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
-
-
 def _put(product: Tensor, out: Tensor, add: bool) -> None:
     out.add_(product) if add else out.copy_(product)
 
@@ -49,7 +45,7 @@ def project(rows: Tensor, weight: Tensor, out: Tensor, add: bool = False) -> Non
     """Writes or adds `rows @ weight` to `out`. Both `rows` and `out` have a row for each token."""
     if done := _onednn_tokens(rows.shape[0], rows.dtype):
         for block in _blocks(done):
-            _put(_onednn(rows[block], weight), out[block], add)
+            _put(onednn_product(rows[block], weight), out[block], add)
         rows, out = rows[done:], out[done:]
     _addmm(rows, weight, out, add)
 
@@ -59,7 +55,7 @@ def add_outer(left: Tensor, right: Tensor, out: Tensor) -> None:
     done = _onednn_tokens(left.shape[0], left.dtype)
     for block in _blocks(done):
         if left.shape[1] <= right.shape[1]:  # so that the narrower one is copied
-            out.add_(_onednn(left[block].T, right[block]))
+            out.add_(onednn_product(left[block].T, right[block]))
         else:
-            out.add_(_onednn(right[block].T, left[block]).T)
+            out.add_(onednn_product(right[block].T, left[block]).T)
     _addmm(left[done:].T, right[done:], out, add=True)

@@ -1,4 +1,4 @@
-"""Imports a compiled module, or says why there is none."""
+"""Imports a compiled module, or says why there is none; and how dtypes and tensors are passed to one."""
 
 import ctypes
 import importlib
@@ -8,6 +8,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+
+import torch
+from torch import Tensor
 
 from tae_fast.backends.interface import BackendUnavailable
 
@@ -29,3 +32,13 @@ def load_extension(name: str) -> ModuleType:
         raise BackendUnavailable(f"tae_fast.{name} is not built. {reason}") from error
     except ImportError as error:
         raise BackendUnavailable(f"tae_fast.{name} does not load ({error}). Reinstall tae_fast here.") from error
+
+
+@cache
+def dtype_codes(module: ModuleType) -> dict[torch.dtype, int]:
+    """The codes of csrc/dtype.h, as this module was built with them."""
+    return {getattr(torch, name): code for code, name in enumerate(module.DTYPES)}
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -1,0 +1,31 @@
+// A chunk's keys, and their way to and from what the forward keeps for the backward.
+#pragma once
+
+#include "tokens.h"
+
+namespace tae::TAE_INSTRUCTION_SET {
+
+TAE_INLINE Index columns_of(const Chunk& chunk) { return (chunk.per_topic ? chunk.topics : 1) * chunk.attention_dim; }
+
+template <class S>
+TAE_INLINE S* keys_of(const Chunk& chunk, Index slot) {
+  return static_cast<S*>(chunk.keys) + (slot - chunk.begin) * columns_of(chunk);
+}
+
+// The chunk's columns in a slot's row of `kept`.
+TAE_INLINE char* kept_of(const Batch& batch, const Chunk& chunk, Index slot) {
+  const Index row = row_of(batch, slot), topic = chunk.per_topic ? row * batch.topics + chunk.first_topic : row;
+  return element(chunk.kept, batch.dtype, topic * chunk.attention_dim);
+}
+
+template <class S>
+void keep(const Batch& batch, const Chunk& chunk, Index slot) {
+  copy_row(keys_of<S>(chunk, slot), chunk.key_dtype, kept_of(batch, chunk, slot), batch.dtype, columns_of(chunk));
+}
+
+template <class S>
+void restore(const Batch& batch, const Chunk& chunk, Index slot) {
+  copy_row(kept_of(batch, chunk, slot), batch.dtype, keys_of<S>(chunk, slot), chunk.key_dtype, columns_of(chunk));
+}
+
+}  // namespace tae::TAE_INSTRUCTION_SET
