@@ -30,9 +30,11 @@ def small_selfcheck(monkeypatch):
 
 def test_the_selfcheck_catches_a_wrong_backend(small_selfcheck, monkeypatch, capsys):
     backward = cpu.backward
-    monkeypatch.setattr(
-        cpu, "backward", lambda inputs, saved, gradient, needs: backward(inputs, saved, -gradient, needs)
-    )
+
+    def negated(inputs, saved, upstream, needs):
+        return backward(inputs, saved, upstream._replace(output=-upstream.output), needs)
+
+    monkeypatch.setattr(cpu, "backward", negated)
     assert selfcheck.main() == 1
     assert "native on cpu: WRONG" in capsys.readouterr().out
 

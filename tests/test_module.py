@@ -45,7 +45,10 @@ def test_a_layer_built_on_meta_initialises_every_parameter(architecture):
     for name, weight in layer.named_parameters():
         fan_in = 40 if name == "query_bias" else weight.shape[-1]
         bound = math.sqrt(6 / (30 + 40)) if name == "topics" else fan_in**-0.5
-        assert 0.9 * bound < weight.abs().max() <= bound, name
+        if name in ("topics", "query_weight") and not layer.per_topic:
+            assert weight.std().item() == pytest.approx(math.sqrt(1.5 / math.sqrt(40)), rel=0.1), name
+        else:
+            assert 0.9 * bound < weight.abs().max() <= bound, name
 
 
 @every_architecture
@@ -76,8 +79,17 @@ def test_attention_explains_the_output(target, architecture):
     assert_near(weights, reference.attend(reference.score(hidden, queries, twin.key_weight, twin.score_weight), mask))
     pooled = (share[:, :, None] * hidden).sum(1)
     assert_near(gate * pooled if layer.gate == "feature" else pooled, twin(hidden, mask))
-    assert not share[~mask].any() and not any(tensor.requires_grad for tensor in (weights, gate, share))
-    assert_near(twin.attention(hidden, mask), (weights, gate, share))
+    assert not share[~mask].any() and all(tensor.requires_grad for tensor in (weights, gate, share))
+    assert_near(layer(hidden, mask, return_attention=True), (twin(hidden, mask), twin.attention(hidden, mask)))
+    assert_near(layer.topic_vectors(hidden, mask), weights @ hidden)
+
+
+def test_topics_start_apart():
+    torch.manual_seed(0)
+    layer = TAE(300)
+    assert 1.4 < (layer.topics @ layer.query_weight.T).std() < 1.6
+    weights = layer.attention(torch.randn(1, 200, 300)).weights[0]
+    assert (weights[1:] - weights[:-1]).abs().sum(1).mean() / 2 > 0.04  # total variation; small queries give 0.004
 
 
 @both_weightings
@@ -126,7 +138,7 @@ BAD_CALLS = {
     "hidden must be a tensor, but is a tuple": lambda: ((HIDDEN, None),),
     "must be a dense tensor": lambda: (HIDDEN.to_sparse(),),
     "pad_packed_sequence": lambda: (pack_sequence(list(HIDDEN)),),
-    "to_padded_tensor": lambda: (torch.nested.nested_tensor(list(HIDDEN), layout=torch.jagged),),
+    "layout=torch.jagged": lambda: (torch.nested.nested_tensor(list(HIDDEN)),),
     "[batch, length] = [2, 3], but has [2, 1, 3]": lambda: (HIDDEN, torch.ones(2, 1, 3)),
     "mask must be on hidden's device": lambda: (HIDDEN, torch.ones(2, 3, device="meta")),
     "mask must be a tensor, but is a list": lambda: (HIDDEN, [3, 2]),
@@ -134,6 +146,7 @@ BAD_CALLS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("message", BAD_CALLS)
 def test_a_bad_call_says_what_was_expected(backend, message):

@@ -8,8 +8,17 @@ from torch.autograd import forward_ad
 from torch.func import functional_call, grad, vmap
 from torch.utils.checkpoint import checkpoint
 
-from problems import assert_near, both_weightings, make_batch, make_layer, make_problem, step
-from tae_fast import functional
+from problems import (
+    EXTRAS,
+    assert_near,
+    both_weightings,
+    every_layout,
+    make_batch,
+    make_layer,
+    make_packed,
+    make_problem,
+    step,
+)
 from targets import CPU
 
 
@@ -30,6 +39,23 @@ def test_autocast(target, architecture, dtype, input_dtype):
     largest = max(tensor.norm() for tensor in expected[1:])
     for index, (ours, exact) in enumerate(zip(found, expected, strict=True)):
         assert (ours - exact).norm() <= tolerance * (largest if index else exact.norm())
+
+
+@pytest.mark.parametrize("indexed", [False, True], ids=["packed", "indexed"])
+def test_autocast_and_checkpointing_on_packed_input(target, indexed):
+    layer, _ = make_layer(target, {})
+    hidden, layout = make_packed(target, indexed=indexed)
+
+    @torch.autocast(target.device, torch.bfloat16)
+    def call(hidden, **layout):
+        output, attention = checkpoint(layer, hidden, **layout, return_attention=True, use_reentrant=False)
+        assert {tensor.dtype for tensor in (output, *attention)} == {torch.bfloat16}
+        return output
+
+    found = step(layer, hidden, layout, call)
+    assert {gradient.dtype for gradient in found[1:]} == {torch.float32}
+    expected = step(layer.bfloat16(), hidden.bfloat16(), layout)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_dtype=False)
 
 
 def test_a_backward_inside_autocast(target):
@@ -83,6 +109,18 @@ def test_per_sample_gradients(target, architecture):
     assert_near(*(vmap(grad(loss_of(model)), (None, 0, 0))(*arguments) for model in (layer, twin)))
 
 
+def test_vmap_over_packed_input():
+    hidden, layout = make_packed(CPU, indexed=True)
+
+    def transformed(layer):
+        def loss(hidden):
+            return layer.attention(hidden, **layout).share.square().sum()
+
+        return vmap(torch.func.grad_and_value(loss))(torch.stack([hidden, -hidden]))
+
+    assert_near(*map(transformed, make_layer(CPU, {})))
+
+
 @both_weightings
 def test_vmap_over_stacked_weights(target, architecture):
     (layer, twin), (other, _) = (make_layer(target, architecture, seed=seed) for seed in (0, 1))
@@ -98,16 +136,27 @@ def test_jacobians(target, architecture):
     assert_near(*(torch.func.jacrev(function)(hidden) for function in slices))
 
 
-@both_weightings
-def test_gradgradcheck(target, architecture):
-    problem = make_problem(target, architecture, length=3, width=3, topics=2, attention_dim=2, dtype=torch.float64)
+def _gradgradcheck(target, architecture, **options):
+    sizes = {"length": 3, "width": 3, "topics": 2, "attention_dim": 2}
+    problem = make_problem(target, architecture, dtype=torch.float64, **sizes, **options)
 
     def encode(*tensors):
         named = dict(zip(problem.tensors, tensors, strict=True))
-        return functional.tae(**named, mask=problem.mask, gate=problem.gate, backend=target.backend)
+        return tuple(problem.results(named, target.backend, problem.layout).values())
 
     tensors = [tensor.requires_grad_() for tensor in problem.tensors.values()]
     assert torch.autograd.gradgradcheck(encode, tensors, fast_mode=True)
+
+
+@both_weightings
+def test_gradgradcheck(target, architecture):
+    _gradgradcheck(target, architecture)
+
+
+@both_weightings
+@every_layout
+def test_gradgradcheck_of_every_result(architecture, layout):
+    _gradgradcheck(CPU, architecture, layout=layout, extras=EXTRAS)
 
 
 @both_weightings
