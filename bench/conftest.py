@@ -1,10 +1,12 @@
-"""The benchmarks' options, and the table of ratios that ends a run."""
+"""The benchmarks' options, their order, and what a run prints."""
 
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 import pytest
 import torch
 
+import real_text
 import timing
 from workloads import make_workload
 
@@ -14,11 +16,37 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="tiny sizes: a rehearsal, whose times mean nothing")
     parser.addoption("--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"])
     parser.addoption("--batch", type=int, default=40, help="the number of documents in the encoder's benchmarks")
+    parser.addoption("--corpus", type=Path, default=real_text.DEFAULT_CORPUS, help="a folder with train_raw_texts.txt")
 
 
 def pytest_ignore_collect(collection_path, config):
     """Keeps the bare command within ten minutes. A file that the command line names is collected all the same."""
     return True if collection_path.name == "test_scaling.py" and not config.getoption("--full") else None
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_table6.py")
+
+
+def pytest_configure(config):
+    config.option.verbose = config.option.verbose or 1  # names each benchmark as it starts
+    config.option.benchmark_quiet = True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Prints each result as soon as it is there."""
+    result = yield
+    if item.name in timing.RESULTS:
+        item.config.pluginmanager.get_plugin("terminalreporter").write_line(timing.describe(timing.RESULTS[item.name]))
+    return result
+
+
+@pytest.fixture
+def texts(pytestconfig):
+    """The file of real documents."""
+    corpus = pytestconfig.getoption("--corpus")
+    return real_text.texts_file(corpus) or pytest.skip("needs real text: name a corpus folder with --corpus")
 
 
 @pytest.fixture
@@ -36,19 +64,6 @@ def pytest_benchmark_update_machine_info(config, machine_info):
         machine_info["triton"] = version("triton")
     except PackageNotFoundError:
         machine_info["triton"] = None
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_terminal_summary(terminalreporter):
-    if timing.RESULTS:
-        terminalreporter.section("interleaved: time, time over the first contender's, peak memory growth")
-    for test, info in timing.RESULTS.items():
-        terminalreporter.line(test)
-        seconds, peaks = info.get("seconds", {}), info.get("peak_bytes", {})
-        for name in seconds | peaks:
-            time = f"{1e3 * seconds[name]:12.3f} ms{info['ratio'][name]:10.2f}x" if seconds else ""
-            memory = "" if peaks.get(name) is None else f"{peaks[name] / 1e6:10.0f} MB"
-            terminalreporter.line(f"    {name:36}{time:26}{memory}")
 
 
 @pytest.fixture

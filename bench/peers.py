@@ -1,4 +1,4 @@
-"""TAE in plain PyTorch, as fast as we can write it. Each form is a function (layer, hidden, mask) of a TAE's weights.
+"""TAE in plain PyTorch, as fast as we can write it. Each form is a function of a TAE's weights and its input.
 
 Unlike the reference they spend nothing on NaN in padding or on empty documents.
 """
@@ -8,11 +8,11 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import embedding, embedding_bag, linear
 
 from tae_fast import TAE, reference
 
-Form = Callable[[TAE, Tensor, Tensor | None], Tensor]
+Form = Callable[..., Tensor]
 
 
 def _queries(layer: TAE) -> Tensor:
@@ -38,10 +38,8 @@ def loop(layer: TAE, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
     if layer.per_topic:
         topics = zip(_queries(layer), layer.key_weight, layer.score_weight, strict=True)
         scores = [linear(hidden, key_weight, query).tanh() @ weight for query, key_weight, weight in topics]
-    else:
-        keys = linear(hidden, layer.key_weight)
-        scores = [(keys + query).tanh_() @ layer.score_weight for query in _queries(layer)]
-    return _pool(layer, torch.stack(scores, 1), hidden, mask)
+        return _pool(layer, torch.stack(scores, 1), hidden, mask)
+    return _pool(layer, _looped_scores(layer, hidden, 1), hidden, mask)
 
 
 def reduction(layer: TAE, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -51,14 +49,45 @@ def reduction(layer: TAE, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
     return _pool(layer, scores.mT, hidden, mask)
 
 
-def sigmoid_reduction(layer: TAE, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
-    """For shared weights, `reduction` through tanh(x) = 2 sigmoid(2x) - 1, whose constant the softmax drops.
+def _sigmoid_scores(layer: TAE, states: Tensor) -> Tensor:
+    """[..., D] to [..., N], through tanh(x) = 2 sigmoid(2x) - 1, whose constant the softmax drops."""
+    keys = linear(states, 2 * layer.key_weight).unsqueeze(-2)
+    return (torch.sigmoid(keys + 2 * _queries(layer)) * (2 * layer.score_weight)).sum(-1)
 
-    `torch.compile`'s CPU sigmoid takes half the time of its tanh.
-    """
-    keys = linear(hidden, 2 * layer.key_weight)[:, :, None]
-    scores = (torch.sigmoid(keys + 2 * _queries(layer)) * (2 * layer.score_weight)).sum(3)
-    return _pool(layer, scores.mT, hidden, mask)
+
+def sigmoid_reduction(layer: TAE, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
+    """`reduction` for shared weights. `torch.compile`'s CPU sigmoid takes half the time of its tanh."""
+    return _pool(layer, _sigmoid_scores(layer, hidden).mT, hidden, mask)
+
+
+def _looped_scores(layer: TAE, states: Tensor, topic_axis: int) -> Tensor:
+    keys = linear(states, layer.key_weight)
+    return torch.stack([(keys + query).tanh_() @ layer.score_weight for query in _queries(layer)], topic_axis)
+
+
+def _by_row(layer: TAE, scores: Tensor, rows: Tensor, offsets: Tensor, index: Tensor) -> Tensor:
+    """Pools packed tokens from their rows' scores, under the topic gate. Nothing of size tokens x D is built."""
+
+    def total(table: Tensor, shares: Tensor | None = None) -> Tensor:
+        return embedding_bag(index, table, offsets, mode="sum", per_sample_weights=shares, include_last_offset=True)
+
+    powers = (scores - scores.detach().amax(0)).exp()
+    masses = total(powers)
+    gate = reference.excite(total(powers * rows.mean(1, keepdim=True)) / masses, layer.gate_down, layer.gate_up)
+    documents = torch.repeat_interleave(offsets.diff(), output_size=len(index))
+    return total(rows, (embedding(index, powers) * embedding(documents, gate / masses)).sum(1))
+
+
+def each_word_once(layer: TAE, rows: Tensor, offsets: Tensor, index: Tensor) -> Tensor:
+    return _by_row(layer, _looped_scores(layer, rows, 1), rows, offsets, index)
+
+
+def each_word_once_compiled(layer: TAE, rows: Tensor, offsets: Tensor, index: Tensor) -> Tensor:
+    return _by_row(layer, compiled(_sigmoid_scores)(layer, rows), rows, offsets, index)
+
+
+def each_token_compiled(layer: TAE, rows: Tensor, offsets: Tensor, index: Tensor) -> Tensor:
+    return each_word_once_compiled(layer, embedding(index, rows), offsets, torch.arange(len(index)).to(index))
 
 
 @cache
@@ -68,6 +97,6 @@ def compiled(form: Form) -> Form:
     return torch.compile(form, dynamic=False, fullgraph=True)
 
 
-def projection(layer: TAE, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The floor: the key projection alone."""
+def projection(layer: TAE, hidden: Tensor, **layout: Tensor) -> Tensor:
+    """The key projection alone."""
     return linear(hidden, layer.key_weight.flatten(0, -2))

@@ -1,5 +1,8 @@
 """The encoder beside plain PyTorch and beside its own key projection, at the paper's sizes."""
 
+import ctypes
+import platform
+
 import pytest
 
 import peers
@@ -7,18 +10,42 @@ import timing
 from workloads import AUTHORS
 
 both_modes = pytest.mark.parametrize("mode", ["forward", "step"])
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
+
+
+def _shared(work):
+    forms = {"broadcast": peers.broadcast, "loop": peers.loop, "torch.compile": peers.compiled(peers.reduction)}
+    forms["torch.compile, sigmoid"] = peers.compiled(peers.sigmoid_reduction)
+    return work.fused() | work.without_onednn() | work.agreeing(forms)
 
 
 @both_modes
 def test_shared(race, workload, mode):
     work = workload(mode)
-    forms = {"broadcast": peers.broadcast, "loop": peers.loop, "torch.compile": peers.compiled(peers.reduction)}
-    forms["torch.compile, sigmoid"] = peers.compiled(peers.sigmoid_reduction)
-    race(
-        work.fused() | work.without_onednn() | work.agreeing(forms) | work.floors(),
-        rounds=7 if mode == "forward" else 5,
-        memory=True,
-    )
+    race(_shared(work) | work.floors(), rounds=7 if mode == "forward" else 5, memory=True)
+
+
+@both_modes
+def test_graph_replay(race, workload, device, mode):
+    if device.type != "cuda":
+        pytest.skip("CUDA graphs need a GPU")
+    work = workload(mode)
+    race(work.fused() | work.replayed(), rounds=30)
+
+
+@both_modes
+def test_without_page_faults(race, workload, device, mode):
+    """Much of a peer's time goes on faulting in its large tensors. Here glibc keeps whatever memory is freed."""
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        pytest.skip("tunes glibc's allocator, which serves CPU tensors on Linux")
+    libc = ctypes.CDLL("libc.so.6")
+    libc.mallopt(M_MMAP_MAX, 0), libc.mallopt(M_TRIM_THRESHOLD, -1)
+    try:
+        race(_shared(workload(mode)), rounds=5 if mode == "forward" else 3)
+    finally:  # to where glibc's own tuning ends once it has seen large blocks
+        for option, value in {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 32 << 20, M_TRIM_THRESHOLD: 64 << 20}.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)
 
 
 @both_modes

@@ -10,7 +10,7 @@ both_modes = pytest.mark.parametrize("mode", ["forward", "step"])
 
 @pytest.mark.parametrize("name, size", [("documents", 1), ("length", 500), ("topics", 30)], ids=["B", "L", "N"])
 def test_growth(race, workload, name, size):
-    race({f"{times}x": workload("step", **{name: times * size}).ours() for times in (1, 2, 4, 7, 10)}, rounds=7)
+    race({f"{times}x": workload("step", **{name: times * size}).ours() for times in (1, 10)}, rounds=7)
 
 
 @both_modes
@@ -44,7 +44,8 @@ def test_half_types(race, workload, monkeypatch, device, mode):
 @both_modes
 def test_large_queries(race, workload, mode):
     """Queries of about +-100 are beyond any shared division, so each term takes a tanh. The two faster peers."""
-    work = workload(mode, spread=100)
+    work = workload(mode)
+    work.layer.topics.detach().mul_(30)
     forms = {"loop": peers.loop, "torch.compile, sigmoid": peers.compiled(peers.sigmoid_reduction)}
     race(work.fused() | work.agreeing(forms), rounds=3)
 

@@ -8,7 +8,7 @@ import torch
 
 from tae_fast import measure
 
-RESULTS: dict[str, dict[str, Any]] = {}  # by test, for the table that ends the run
+RESULTS: dict[str, dict[str, Any]] = {}  # by test
 
 
 def compare(
@@ -47,3 +47,13 @@ def weigh(benchmark: Any, contenders: dict[str, Callable[[], object]], device: t
     peaks = benchmark.pedantic(lambda: {name: measure.peak_bytes(call, device) for name, call in contenders.items()})
     benchmark.extra_info["peak_bytes"] = peaks
     RESULTS[benchmark.name] = benchmark.extra_info
+
+
+def describe(info: dict[str, Any]) -> str:
+    """A line for each contender: its time, that over the first contender's, and how far its memory grows."""
+    seconds, peaks, lines = info.get("seconds", {}), info.get("peak_bytes", {}), []
+    for name in seconds | peaks:
+        time = f"{1e3 * seconds[name]:12.3f} ms{info['ratio'][name]:10.2f}x" if seconds else ""
+        memory = "" if peaks.get(name) is None else f"{peaks[name] / 1e6:10.0f} MB"
+        lines.append(f"    {name:40}{time:26}{memory}")
+    return "\n".join(lines)

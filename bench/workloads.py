@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
-from unittest import mock
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,24 +19,24 @@ AUTHORS = {"per_topic": True, "gate": "feature"}
 class Workload:
     layer: TAE
     hidden: Tensor
-    mask: Tensor | None
+    layout: dict[str, Tensor]  # the mask, or the offsets and perhaps the index
     training: bool  # a training step takes every gradient
 
     def call(self, form: peers.Form, layer: TAE | None = None) -> Call:
         layer = self.layer if layer is None else layer
         if not self.training:
-            return torch.no_grad()(lambda: form(layer, self.hidden, self.mask))
+            return torch.no_grad()(lambda: form(layer, self.hidden, **self.layout))
         leaves = [self.hidden, *layer.parameters()]
-        gradient = torch.randn_like(form(layer, self.hidden, self.mask))
-        return lambda: torch.autograd.grad(form(layer, self.hidden, self.mask), leaves, gradient, allow_unused=True)
+        gradient = torch.randn_like(form(layer, self.hidden, **self.layout))
+        return lambda: torch.autograd.grad(form(layer, self.hidden, **self.layout), leaves, gradient, allow_unused=True)
 
     def agreeing(self, forms: dict[str, peers.Form]) -> dict[str, Call]:
         """The forms' calls, once each form has shown that it computes TAE."""
         tolerance = max(1e-3, 8 * torch.finfo(self.hidden.dtype).eps)
         with torch.set_grad_enabled(self.training):
-            expected = self.layer(self.hidden, self.mask).detach().float()
+            expected = self.layer(self.hidden, **self.layout).detach().float()
             for name, form in forms.items():
-                found = form(self.layer, self.hidden, self.mask).detach().float()
+                found = form(self.layer, self.hidden, **self.layout).detach().float()
                 assert (found - expected).norm() <= tolerance * expected.norm(), name
         return {name: self.call(form) for name, form in forms.items()}
 
@@ -59,15 +58,45 @@ class Workload:
     def ours(self) -> Call:
         return next(iter(self.fused().values()))
 
+    def packed(self, lengths: list[int], index: Tensor | None = None) -> "Workload":
+        """The same layer on documents of these lengths."""
+        layout = {"offsets": self.hidden.new_tensor([0, *lengths], dtype=torch.long).cumsum(0)}
+        if index is not None:
+            layout["index"] = index.to(self.hidden.device)
+        rows = sum(lengths) if index is None else int(index.max()) + 1
+        return replace(
+            self, hidden=self.hidden.new_empty(rows, self.hidden.shape[-1]).normal_().requires_grad_(), layout=layout
+        )
+
     def without_onednn(self) -> dict[str, Call]:
-        """Where ours multiplies through oneDNN: ours with the same product as the floor and the peers."""
+        """Where ours multiplies through oneDNN: ours with the same product as `nn.Linear` and the peers."""
         if not (self.hidden.is_cpu and self.hidden.dtype == torch.float32 and cpu_products.onednn_is_faster()):
             return {}
-        return {"native, oneDNN off": mock.patch.object(cpu_products, "onednn_is_faster", lambda: False)(self.ours())}
+        ours = self.ours()
+
+        def call() -> None:
+            torch.backends.mkldnn.enabled = False
+            ours()
+            torch.backends.mkldnn.enabled = True
+
+        return {"native, oneDNN off": call}
+
+    def replayed(self) -> dict[str, Call]:
+        """On a GPU, each backend as a CUDA graph, which takes next to no time on the host."""
+        graphs = {}
+        for name, call in self.fused().items() if self.hidden.is_cuda else ():
+            side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                call()  # compiles and loads the kernels, which a capture may not
+            with torch.cuda.graph(graph, stream=side):
+                call()
+            graphs[f"{name}, CUDA graph"] = graph.replay
+        return graphs
 
     def floors(self) -> dict[str, Call]:
         """The key projection as a layer, and its bare products, by our route, into memory that is already mapped."""
-        states, weight = self.hidden.detach().flatten(0, 1), self.layer.key_weight.detach().flatten(0, -2)
+        states, weight = self.hidden.detach().flatten(0, -2), self.layer.key_weight.detach().flatten(0, -2)
         grad_states, grad_weight = torch.zeros_like(states), torch.zeros_like(weight)
         columns = max(cpu.CHUNK_COLUMNS, self.layer.attention_dim) if states.is_cpu else len(weight)
         keys = states @ weight[:columns].T
@@ -85,7 +114,7 @@ class Workload:
                     cpu_products.project(keys, part, grad_states, add=index > 0)
                     cpu_products.add_outer(keys, states, grad_weight[:columns])
 
-        return {"floor": self.call(peers.projection), "bare products": products if states.is_cpu else gpu_products}
+        return {"nn.Linear": self.call(peers.projection), "bare products": products if states.is_cpu else gpu_products}
 
 
 def make_workload(
@@ -97,17 +126,14 @@ def make_workload(
     width: int = 300,
     topics: int = 30,
     real: float = 1.0,
-    spread: float = 2.0,
     **architecture: object,
 ) -> Workload:
-    """`real` is the share of tokens that are not padding, and `spread` the topics' standard deviation: at 2, the
-    queries are as large as training makes them."""
+    """`real` is the share of tokens that are not padding."""
     torch.manual_seed(0)
     layer = TAE(width, topics, device=device, dtype=dtype, **architecture)
-    torch.nn.init.normal_(layer.topics, std=spread)
     hidden = torch.randn(batch, length, width, device=device, dtype=dtype, requires_grad=True)
-    mask = None
+    layout = {}
     if real < 1:  # the lengths run evenly from half their mean to one and a half times it
         lengths = torch.linspace(0.5, 1.5, batch, device=device)[torch.randperm(batch)] * real * length
-        mask = torch.arange(length, device=device) < lengths.round().clamp(min=1)[:, None]
-    return Workload(layer, hidden, mask, training)
+        layout["mask"] = torch.arange(length, device=device) < lengths.round().clamp(min=1)[:, None]
+    return Workload(layer, hidden, layout, training)
