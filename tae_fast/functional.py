@@ -56,7 +56,7 @@ def _encode(
     arguments.check_switches(gate, backend)
     if isinstance(hidden, Tensor) and hidden.is_nested:
         arguments.check_nested(hidden, mask, offsets, index)
-        hidden, offsets = unnest(hidden)
+        hidden, offsets, index = unnest(hidden)
     arguments.check_hidden(hidden)
     if offsets is None:
         arguments.check_padded(hidden, mask, index)

@@ -4,7 +4,7 @@ A *row* is one state vector in memory. A *token* is a position in a document, an
 reading order through the whole batch, padding included.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -86,10 +86,14 @@ class Tokens(NamedTuple):
         return self.values if live is None else self.values.masked_fill(~live[:, None], 0)
 
 
-def unnest(nested: Tensor) -> tuple[Tensor, Tensor]:
-    """The values and offsets of a jagged tensor. One with gaps between its documents is compacted first."""
-    nested = nested if nested.lengths() is None else nested.contiguous()  # type: ignore[attr-defined]
-    return nested.values(), nested.offsets()  # type: ignore[attr-defined]
+def unnest(nested: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The rows, offsets and index of a jagged tensor. It has an index only if there are gaps between its documents."""
+    starts, lengths = nested.offsets(), nested.lengths()
+    if lengths is None:
+        return nested.values(), starts, None
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    shifts = (starts - offsets)[:-1].repeat_interleave(lengths)  # a host sync: nothing else says how many tokens it has
+    return nested.values(), offsets, shifts + torch.arange(shifts.shape[0], device=shifts.device)
 
 
 def real_tokens(mask: Tensor, as_op: bool) -> Tensor:
