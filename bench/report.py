@@ -1,12 +1,15 @@
 """Turns saved benchmark results into the tables and figures of docs/benchmarks.md.
 
-pytest bench/test_encoder.py bench/test_scaling.py --benchmark-only --benchmark-json=results.json
+pytest bench/test_encoder.py --benchmark-only --benchmark-json=results.json
 python bench/report.py results.json
+
+A table whose benchmark is not among the results stays as it is.
 """
 
 import argparse
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,9 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).parents[1] / "docs"
 Results = dict[str, dict[str, Any]]  # each benchmark's `extra_info`, by its name
 MODES = {"forward": "forward", "step": "training step"}
-FLOORS = ("floor", "bare products")
+FLOORS = ("nn.Linear", "bare products")
+# The other benchmarks vary one of these workloads, so they show ratios alone and each time stands once.
+WITH_TIMES = ("test_shared", "test_per_topic", "test_indexed", "test_small_call")
 
 
 def table(head: list[str], rows: list[list[str]]) -> str:
@@ -23,9 +28,9 @@ def table(head: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, rule, *rows])
 
 
-def timed(info: dict[str, Any], name: str) -> str:
-    seconds = info["seconds"][name]
-    return f"{1e3 * seconds:,.{3 if seconds < 0.002 else 1}f} ms, {info['ratio'][name]:.2f}x"
+def cell(info: dict[str, Any], name: str, with_time: bool = False) -> str:
+    seconds, ratio = info["seconds"][name], f"{info['ratio'][name]:.2f}x"
+    return f"{1e3 * seconds:,.{3 if seconds < 0.002 else 1}f} ms, {ratio}" if with_time else ratio
 
 
 def contest(results: Results, test: str) -> str:
@@ -33,7 +38,8 @@ def contest(results: Results, test: str) -> str:
     infos = {title: results[f"{test}[{mode}]"] for mode, title in MODES.items() if f"{test}[{mode}]" in results}
     infos = infos or {"time": results[test]}
     last = list(infos.values())[-1]
-    rows = [[name, *(timed(info, name) for info in infos.values())] for name in last["seconds"]]
+    names = [name for name in last["seconds"] if test != "test_shared" or name not in FLOORS]  # `floors` has those
+    rows = [[name, *(cell(info, name, test in WITH_TIMES) for info in infos.values())] for name in names]
     if "peak_bytes" not in last:
         return table(["", *infos], rows)
     for row in rows:
@@ -46,24 +52,32 @@ def floors(results: Results) -> str:
     for width in 512, 300, 128:
         for mode, title in MODES.items():
             info = results[f"test_floor[{width}-{mode}]"]
-            rows.append([f"D={width}, {title}", *(timed(info, name) for name in info["seconds"])])
-    return table(["", *info["seconds"]], rows)
+            _, *names = info["seconds"]
+            rows.append([f"D={width}, {title}", *(cell(info, name) for name in names)])
+    return table(["", *names], rows)
 
 
 def memory(results: Results) -> str:
+    cases = {"shared, B=400": "test_memory[shared-400]", "per-topic, B=200": "test_memory[per_topic-200]"}
     rows = []
-    for title, case in ("shared, B=400", "shared-400"), ("per-topic, B=200", "per_topic-200"):
-        info = results[f"test_memory[{case}]"]
-        peaks = [f"{peak / 1e6:,.0f} MB, {peak / info['input_bytes']:.2f}x" for peak in info["peak_bytes"].values()]
-        rows.append([title, f"{info['input_bytes'] / 1e6:,.0f} MB", *peaks])
-    return table(["", "input", *info["peak_bytes"]], rows)
+    for title, test in (cases | {"eight bags": "test_bags"}).items():
+        size, peaks = results[test]["input_bytes"], results[test]["peak_bytes"]
+        for name, peak in peaks.items():
+            label = f"{title}, {name}" if len(peaks) > 1 else title
+            rows.append([label, f"{size / 1e6:,.0f} MB", f"{peak / 1e6:,.0f} MB", f"{peak / size:.2f}x"])
+    return table(["", "real input", "a training step's memory", "ratio"], rows)
+
+
+def growth(results: Results) -> str:
+    cells = [cell(results[f"test_growth[{size}]"], "10x") for size in "BLN"]
+    return table(["", *(f"ten times {size}" for size in "BLN")], [["a training step's time", *cells]])
 
 
 def plot_peers(results: Results, hardware: str, path: Path) -> None:
     forward, step = results["test_shared[forward]"], results["test_shared[step]"]
     names = [name for name in step["seconds"] if name not in (FLOORS[1], "native, oneDNN off")]
     ours = {"native": "tae_fast, native", "triton": "tae_fast, Triton"}
-    labels = [(ours | {"floor": "nn.Linear for the keys alone"}).get(name, name) for name in names]
+    labels = [(ours | {"nn.Linear": "nn.Linear for the keys alone"}).get(name, name) for name in names]
     colors = ["#08519c" if name in ours else "#d9d9d9" if name in FLOORS else "#969696" for name in names]
     panels = {
         "forward, ms": [1e3 * forward["seconds"][name] for name in names],
@@ -79,31 +93,22 @@ def plot_peers(results: Results, hardware: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def plot_growth(results: Results, path: Path) -> None:
-    figure = Figure(figsize=(5, 3.4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot([1, 10], [1, 10], ":", color="gray", label="in proportion")
-    for size in "BLN":
-        ratios = results[f"test_growth[{size}]"]["ratio"]
-        axes.plot([int(name.removesuffix("x")) for name in ratios], list(ratios.values()), "o-", label=size)
-    axes.set(xlabel="one size, over the paper's", ylabel="a training step's time, over its time there")
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("results", type=Path, help="the file that --benchmark-json wrote")
-    saved = json.loads(parser.parse_args().results.read_bytes())
-    results = {benchmark["name"]: benchmark["extra_info"] for benchmark in saved["benchmarks"]}
-    machine = saved["machine_info"]
+    parser.add_argument("results", type=Path, nargs="+", help="files that --benchmark-json wrote on one machine")
+    runs = [json.loads(path.read_bytes()) for path in parser.parse_args().results]
+    results = {benchmark["name"]: benchmark["extra_info"] for run in runs for benchmark in run["benchmarks"]}
+    machine = runs[0]["machine_info"]
     hardware = machine["gpu"] or f"{machine['cpu']['brand_raw']} ({machine['simd']}), {machine['threads']} threads"
     hardware += f", torch {machine['torch']}, {machine['dtype']}, B={machine['batch']}"
 
+    special = {"test_floor": floors, "test_memory": memory, "test_growth": growth}
+
     def section(match: re.Match[str]) -> str:
         name = match[1]
-        special = {"hardware": lambda results: f"{hardware}.", "test_floor": floors, "test_memory": memory}
-        text = special[name](results) if name in special else contest(results, name)
+        if name != "hardware" and not any(test.partition("[")[0] == name for test in results):
+            return match[0]
+        text = f"{hardware}." if name == "hardware" else special.get(name, partial(contest, test=name))(results)
         return f"<!-- {name} -->\n{text}\n<!-- /{name} -->"
 
     if machine["quick"]:
@@ -111,10 +116,10 @@ def main() -> None:
     page = DOCS / "benchmarks.md"
     try:
         text = re.sub(r"<!-- (\w+) -->.*?<!-- /\1 -->", section, page.read_text("utf-8"), flags=re.DOTALL)
-        plot_peers(results, hardware, DOCS / "peers.png")
-        plot_growth(results, DOCS / "growth.png")
+        if "test_shared[step]" in results:
+            plot_peers(results, hardware, DOCS / "peers.png")
     except KeyError as error:
-        parser.error(f"the results lack {error}: they must come from bench/test_encoder.py and bench/test_scaling.py")
+        parser.error(f"the results hold only a part of a table: they lack {error}")
     page.write_text(text, "utf-8")
 
 
