@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tae_fast import functional
 from tae_fast.arguments import BackendName, Gate, check_switches
+from tae_fast.functional import Attention, attention, tae, topic_vectors
+from tae_fast.integrations import opacus
+from tae_fast.late_start import LateStart, draw
+
+# `torch.fx.symbolic_trace` records each of these as one node: their checks branch on what a trace does not know.
+torch.fx.wrap("tae")
+torch.fx.wrap("attention")
+torch.fx.wrap("topic_vectors")
 
 QUERY_SPREAD = 1.5  # the standard deviation at which shared queries start
 
@@ -21,7 +28,7 @@ def _size(name: str, value: int) -> int:
     return int(value)
 
 
-class TAE(nn.Module):
+class TAE(LateStart):
     """The topic-aware encoder: pools token states, [B, L, D], into one vector for each document, [B, D].
 
     Args:
@@ -84,14 +91,18 @@ class TAE(nn.Module):
         Near 0 tanh is linear, so a small query only adds a constant to a topic's scores, which the softmax removes.
         Topics that share their weights would then all attend alike.
         """
-        nn.init.xavier_uniform_(self.topics)
-        for weight in self.query_weight, self.key_weight, self.score_weight, self.gate_down, self.gate_up:
-            nn.init.uniform_(weight, -1 / math.sqrt(weight.shape[-1]), 1 / math.sqrt(weight.shape[-1]))
-        if self.query_bias is not None:
-            nn.init.uniform_(self.query_bias, -1 / math.sqrt(self.topic_dim), 1 / math.sqrt(self.topic_dim))
-        if not self.per_topic:
-            for factor in self.topics, self.query_weight:  # of equal size, so that a step moves the queries least
-                nn.init.normal_(factor, std=math.sqrt(QUERY_SPREAD / math.sqrt(self.topic_dim)))
+        # Topics and their weight are of equal size, so that a step moves the queries least.
+        spread = math.sqrt(QUERY_SPREAD / math.sqrt(self.topic_dim))
+        for name in "topics", "query_weight", "query_bias", "key_weight", "score_weight", "gate_down", "gate_up":
+            if (weight := getattr(self, name)) is None:
+                continue
+            if name in ("topics", "query_weight") and not self.per_topic:
+                draw(weight, "normal_", 0, spread)
+            else:
+                fan_in = self.topic_dim if name == "query_bias" else weight.shape[-1]
+                bound = math.sqrt(6 / (self.num_topics + fan_in) if name == "topics" else 1 / fan_in)
+                draw(weight, "uniform_", -bound, bound)
+        super().reset_parameters()
 
     def _keywords(self) -> dict[str, Any]:
         return {
@@ -125,16 +136,18 @@ class TAE(nn.Module):
             index: [T]. Token t's state is `hidden[index[t]]`, and each row is scored once. By default it is row t.
             max_length: the longest document's length, as a hint for a GPU's launch. No value gives a wrong result.
         """
+        if "ft_compute_sample_grad" in self.__dict__:  # Opacus has prepared this layer
+            opacus.keep_mask(self, mask, offsets is None and not return_attention and not hidden.is_nested)
         layout: dict[str, Any] = {"offsets": offsets, "index": index, "max_length": max_length}
-        return functional.tae(hidden, mask, **layout, return_attention=return_attention, **self._keywords())
+        return tae(hidden, mask, **layout, return_attention=return_attention, **self._keywords())
 
-    def attention(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> functional.Attention:
+    def attention(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Attention:
         """Each topic's attention, the gate, and each token's share of the output, for the input of `forward`."""
-        return functional.attention(hidden, mask, **layout, **self._keywords())
+        return attention(hidden, mask, **layout, **self._keywords())
 
     def topic_vectors(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Tensor:
         """What each topic pools before the gate, [B, N, D], for the input of `forward`."""
-        return functional.topic_vectors(hidden, mask, **layout, **self._keywords())
+        return topic_vectors(hidden, mask, **layout, **self._keywords())
 
     def extra_repr(self) -> str:
         names = "topic_dim", "attention_dim", "per_topic", "gate", "gate_dim", "backend"

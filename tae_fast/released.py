@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from tae_fast import module
 from tae_fast.arguments import BackendName
-from tae_fast.functional import Attention, attention, tae
+from tae_fast.functional import Attention, attention, tae, topic_vectors
 
 __all__ = ["TAE"]
 
 torch.fx.wrap("tae")
 torch.fx.wrap("attention")
+torch.fx.wrap("topic_vectors")
 
 # The names in a plain TAE, and theirs.
 _WHOLE = {"topics": "topic_emb.weight", "gate_down": "topc_att.fc.0.weight", "gate_up": "topc_att.fc.2.weight"}
@@ -117,6 +118,10 @@ class TAE(nn.Module):
     def attention(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Attention:
         """As `tae_fast.TAE.attention`."""
         return attention(hidden, mask, **layout, **self._weights(), gate="feature", backend=self.backend)
+
+    def topic_vectors(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Tensor:
+        """As `tae_fast.TAE.topic_vectors`."""
+        return topic_vectors(hidden, mask, **layout, **self._weights(), gate="feature", backend=self.backend)
 
     def _empty_plain(self) -> module.TAE:
         return module.TAE(

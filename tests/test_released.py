@@ -103,6 +103,7 @@ def test_the_plain_form_is_a_copy_whose_state_dict_loads_back():
     assert [name for name, weight in plain.named_parameters() if not weight.requires_grad] == ["gate_down", "gate_up"]
     torch.testing.assert_close(plain(RUN["hidden"]), RUN["output"])
     torch.testing.assert_close(plain.attention(RUN["hidden"]), layer.attention(RUN["hidden"]))
+    torch.testing.assert_close(plain.topic_vectors(RUN["hidden"]), layer.topic_vectors(RUN["hidden"]))
     other.load_state_dict(plain.state_dict())
     plain.reset_parameters()
     assert_same_state(other.state_dict(), STATE)
