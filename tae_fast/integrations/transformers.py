@@ -1,0 +1,123 @@
+"""A Hugging Face encoder, TAE and a linear head as one `transformers` model.
+
+Importing this file also teaches `AutoModelForSequenceClassification` and `pipeline` to open what the model saves.
+"""
+
+import inspect
+import os
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+from tae_fast.module import TAE
+
+__all__ = ["TAEConfig", "TAEForSequenceClassification"]
+
+
+class TAEConfig(PreTrainedConfig):
+    """Takes every configuration's keywords too, such as `num_labels`, `id2label` and `problem_type`.
+
+    Args:
+        text_config: the encoder's configuration.
+        tae: keywords for `tae_fast.TAE`. The gate is "feature" unless it is named here.
+        classifier_dropout: the dropout between TAE and the head.
+    """
+
+    model_type = "tae_fast"
+    sub_configs: ClassVar[dict[str, Any]] = {"text_config": AutoConfig}
+    has_no_defaults_at_init = True
+
+    def __init__(
+        self,
+        text_config: PreTrainedConfig | dict[str, Any] | None = None,
+        tae: dict[str, Any] | None = None,
+        classifier_dropout: float = 0.1,
+        **keywords: Any,
+    ) -> None:
+        if text_config is None:
+            raise ValueError("the configuration names no encoder. To put TAE on a bare encoder, use `from_encoder`.")
+        self.text_config = AutoConfig.for_model(**text_config) if isinstance(text_config, dict) else text_config
+        self.tae = {"gate": "feature", **(tae or {})}
+        self.classifier_dropout = classifier_dropout
+        keywords.setdefault("attn_implementation", {"text_config": self.text_config._attn_implementation})
+        super().__init__(**keywords)
+
+
+class TAEForSequenceClassification(PreTrainedModel):
+    """Pools an encoder's last states with TAE. Start one with `from_encoder`, and reopen it with `from_pretrained`."""
+
+    config_class = TAEConfig
+    base_model_prefix = "model"
+    accepts_loss_kwargs = False  # the loss is a batch's mean, so Trainer must divide it when it accumulates gradients
+    # These are the encoder's business, and it refuses what it lacks.
+    supports_gradient_checkpointing = _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True
+
+    def __init__(self, config: TAEConfig, encoder: PreTrainedModel | None = None) -> None:
+        super().__init__(config)
+        if config.text_config.is_encoder_decoder:
+            raise ValueError(f"TAE pools an encoder's states, but {config.text_config.model_type} has a decoder too")
+        self.model: Any = AutoModel.from_config(config.text_config) if encoder is None else encoder
+        if "add_pooling_layer" in inspect.signature(type(self.model)).parameters:
+            self.model.pooler = None  # it would get no gradient, which DistributedDataParallel refuses
+        width = config.text_config.hidden_size
+        factory: dict[str, Any] = {"device": self.model.device, "dtype": self.model.dtype}
+        self.pool = TAE(width, **config.tae, **factory)
+        self.dropout = nn.Dropout(config.classifier_dropout)
+        self.classifier = nn.Linear(width, len(config.id2label or ()), **factory)
+        self.post_init()
+
+    @classmethod
+    def from_encoder(
+        cls, name: str | os.PathLike[str], *, encoder_options: dict[str, Any] | None = None, **settings: Any
+    ) -> "TAEForSequenceClassification":
+        """A new TAE and head on the pretrained encoder of this name or folder.
+
+        Args:
+            encoder_options: keywords for `AutoModel.from_pretrained`, such as `dtype` or `revision`.
+            settings: keywords for `TAEConfig`, such as `num_labels` and `problem_type`.
+        """
+        known = {*inspect.signature(TAEConfig).parameters, "num_labels", "id2label", "label2id", "problem_type"}
+        if unknown := sorted(settings.keys() - known):  # a configuration would store them and say nothing
+            raise TypeError(
+                f"from_encoder does not take {unknown}. Pass the layer's keywords as `tae={{...}}` and those for "
+                "loading the encoder as `encoder_options={...}`."
+            )
+        encoder = AutoModel.from_pretrained(name, **(encoder_options or {}))
+        return cls(TAEConfig(encoder.config, **settings), encoder).eval()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if module is self.classifier:  # TAE's output starts at N / 2 times a token's size, and the logits should not
+            spread = getattr(self.config.text_config, "initializer_range", 0.02)
+            nn.init.normal_(self.classifier.weight, std=spread * 2 / self.pool.num_topics)
+            nn.init.zeros_(self.classifier.bias)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        return_dict: bool | None = None,
+        **keywords: Any,
+    ) -> SequenceClassifierOutput | tuple[Any, ...]:
+        """`attention_mask` alone says what is padding. `labels` is [B] of classes, or [B, num_labels]."""
+        given = {"token_type_ids": token_type_ids, "position_ids": position_ids, "inputs_embeds": inputs_embeds}
+        keywords |= {name: value for name, value in given.items() if value is not None}  # not every encoder takes them
+        encoded = self.model(input_ids, attention_mask=attention_mask, return_dict=True, **keywords)
+        logits = self.classifier(self.dropout(self.pool(encoded.last_hidden_state, attention_mask)))
+        loss = None
+        if labels is not None:
+            if labels.shape == logits.shape or self.config.problem_type == "regression":
+                labels = labels.to(torch.float32)  # a data set often holds 0 and 1 as integers
+            loss = self.loss_function(labels=labels, pooled_logits=logits.float(), config=self.config)
+        output = SequenceClassifierOutput(loss, logits, encoded.get("hidden_states"), encoded.get("attentions"))
+        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+
+AutoConfig.register(TAEConfig.model_type, TAEConfig)
+AutoModelForSequenceClassification.register(TAEConfig, TAEForSequenceClassification)
