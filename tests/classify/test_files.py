@@ -97,7 +97,7 @@ ROWS = [("Rain, and\nfog", "weather", "0042"), ("A goal", "sport|team games", "7
         (CLEAN.removeprefix("id,text,labels\n"), {"text_column": "2", "labels_column": "3", "id_column": "1"}),
         (CLEAN, {"text_column": "2", "labels_column": "3", "id_column": "1"}),
     ],
-)  # fmt: skip
+)
 def test_a_table_as_people_save_it_reads_like_a_clean_one(content, layout):
     assert records(content, **layout) == records(CLEAN) == ROWS
 
@@ -115,8 +115,8 @@ def test_tables_that_need_no_quotes():
         ("text,tags\na,b\n", {}, "no column 'labels'.*labels_column"),
         (CLEAN, {"id_column": "key"}, "no column 'key'.*id_column"),
         ("text,labels,text\na,b,c\n", {}, "line 1: more than one column is named 'text'"),
-        (CLEAN + "8,one, two,sport\n", {}, "line 5: 4 cells, where line 1 has 3"),
-        (CLEAN + "8,one\ntwo,sport\n", {}, "line 5: 2 cells"),
+        (CLEAN + "8,one, two,sport\n", {}, "line 5: expected 3 cells, as on line 1, not 4"),
+        (CLEAN + "8,one\ntwo,sport\n", {}, "line 5: expected 3 cells"),
         ("Title\n" + CLEAN + '8,"open,sport\n9,b,c\n', {}, "line 6: a cell opens with a quote"),
         ('text\tlabels\n"Hi" he said\ta\n', {}, "line 2: .*format tsv-unquoted"),
         ("a,b\n", {"text_column": "1"}, "labels_column must be a position too"),
@@ -177,20 +177,22 @@ def test_a_record_comes_before_anything_beyond_it_is_read():
         (["a, b", "b"], {}, [["a", "b"], ["b"]]),
         (["world news", "sports news", "tech"], {}, [["world news"], ["sports news"], ["tech"]]),
         (["['a', \"it's, so\"]", "['a' 'b']", "[]", "[1, 2]"], {}, [["a", "it's, so"], ["a", "b"], [], ["1", "2"]]),
-        (["a b", "b"], {"separator": " "}, [["a", "b"], ["b"]]),
-        (["a, b", "b"], {"separator": "none"}, [["a, b"], ["b"]]),
-        (["Lee, Ann|b"], {"separator": "|"}, [["Lee, Ann", "b"]]),
+        (["a b", "b"], {"label_separator": " "}, [["a", "b"], ["b"]]),
+        (["a, b", "b"], {"label_separator": "none"}, [["a, b"], ["b"]]),
+        (["Lee, Ann|b"], {"label_separator": "|"}, [["Lee, Ann", "b"]]),
         (["Lee, Bo|b"], {"known": ["Lee, Ann"]}, [["Lee, Bo", "b"]]),
         (["a, new"], {"known": ["a"]}, [["a", "new"]]),
         (["a new"], {"known": ["a"]}, [["a", "new"]]),
         (["café|cafe\u0301", "\u200ecafé", "a\u00a0b", "a b"], {}, [["café"], ["café"], ["a b"], ["a b"]]),
         (["café"], {"known": ["cafe\u0301"]}, [["cafe\u0301"]]),
-        (["US", "us"], {}, [["US"], ["us"]]),
+        (["Art", "ART", "\uff21rt", "Art"], {}, [["Art"]] * 4),
+        (["US", "us"], {"keep_label_case": True}, [["US"], ["us"]]),
         ([7, 7.0, float("nan"), None, np.array(["b", "a"]), {"x, y"}], {}, [["7"], ["7"], [], [], ["a", "b"], ["x, y"]]),
     ],
-)  # fmt: skip
+)
 def test_the_labels_in_a_column(cells, options, expected):
-    assert as_corpus(["text"] * len(cells), cells, **options).labels == expected
+    layout = Layout(**{name: value for name, value in options.items() if name != "known"})
+    assert as_corpus(["text"] * len(cells), cells, layout, options.get("known", ())).labels == expected
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def _corpus(
     texts: list[str],
     cells: Sequence[str | list[str]],
     place: Callable[[int], str],
-    separator: str | None,
+    layout: Layout,
     known: Collection[str],
 ) -> Corpus:
     if not texts:
@@ -45,8 +45,9 @@ def _corpus(
     for index, cell in enumerate(cells):
         if isinstance(cell, str) and cell.strip() not in places:
             places[cell.strip()] = place(index)
-    lists = labelling.from_cells(places, separator, known)
-    labels = labelling.unify([lists[cell.strip()] if isinstance(cell, str) else cell for cell in cells], known)
+    lists = labelling.from_cells(places, layout.label_separator, known)
+    documents = [lists[cell.strip()] if isinstance(cell, str) else cell for cell in cells]
+    labels = labelling.unify(documents, known, layout.keep_label_case)
     if not any(labels):
         raise InputError(f"{name} holds no label")
     return Corpus(texts, labels)
@@ -86,7 +87,7 @@ def _read_folder(folder: Path, split: str, layout: Layout, known: Collection[str
         raise InputError(f"{text_path} is empty")
     if not layout.label_separator:
         labelling.refuse_marks(labels, map(place, range(len(labels))), known)
-    return _corpus(label_path, texts, labels, place, None, known)
+    return _corpus(label_path, texts, labels, place, layout, known)
 
 
 def read_corpus(path: Path, split: str = "train", layout: Layout | None = None, known: Collection[str] = ()) -> Corpus:
@@ -111,7 +112,7 @@ def read_corpus(path: Path, split: str = "train", layout: Layout | None = None, 
         cells = [[part for label in cell for part in labelling.split(label, layout.label_separator)] for cell in cells]
     elif layout.format == "fasttext":
         labelling.refuse_marks(cells, map(place, range(len(cells))), known)
-    return _corpus(path, [record.text for record in records], cells, place, layout.label_separator, known)
+    return _corpus(path, [record.text for record in records], cells, place, layout, known)
 
 
 def _is_missing(value: object) -> bool:
@@ -147,7 +148,7 @@ def _label(value: object, index: int) -> str:
 
 
 def as_corpus(
-    texts: Iterable[str], labels: Iterable[Any], separator: str | None = None, known: Collection[str] = ()
+    texts: Iterable[str], labels: Iterable[Any], layout: Layout | None = None, known: Collection[str] = ()
 ) -> Corpus:
     """Each item of `labels` is a list of labels, one label, or a string that is split as a table's cell is."""
     documents, column = as_texts(texts), _column(labels, "labels")
@@ -165,4 +166,4 @@ def as_corpus(
         names = {label for cell in cells for label in cell}
         if names <= {"0", "1"} or names <= {"True", "False"}:
             raise InputError("labels looks like a matrix of 0 and 1; give a list of each document's labels")
-    return _corpus("labels", documents, cells, "labels[{}]".format, separator, known)
+    return _corpus("labels", documents, cells, "labels[{}]".format, layout or Layout(), known)

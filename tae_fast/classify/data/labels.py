@@ -104,22 +104,22 @@ def refuse_marks(documents: Sequence[list[str]], places: Iterable[str], known: C
             )
 
 
-def _identity(label: str) -> str:
-    return " ".join((label if label.isascii() else compose(INVISIBLE.sub("", label))).split())
-
-
-def unify(documents: Sequence[Iterable[str]], known: Collection[str] = ()) -> list[list[str]]:
+def unify(documents: Sequence[Iterable[str]], known: Collection[str] = (), keep_case: bool = False) -> list[list[str]]:
     """Each document's labels, sorted and with no repeats.
 
-    Spellings that differ only in Unicode's forms, white space or invisible characters become one: the known one, or
-    else the commonest.
+    Spellings that differ only in letter case, Unicode's forms, white space or invisible characters become one: the
+    known one, or else the commonest.
     """
-    spellings = {_identity(label): label for label in known}
+
+    def identity(label: str) -> str:
+        plain = " ".join((label if label.isascii() else compose(INVISIBLE.sub("", label))).split())
+        return plain if keep_case else plain.casefold()
+
+    spellings = {identity(label): label for label in known}
     chosen = {label: label for label in known}
-    for label, _ in Counter(chain.from_iterable(documents)).most_common():
-        if label not in chosen:
-            if re.search("[\ud800-\udfff]", label):
-                raise InputError(f"the label {label[:80]!a} holds half of a character")
-            identity = _identity(label)
-            chosen[label] = identity and spellings.setdefault(identity, " ".join(compose(label, "NFC").split()))
+    counts = Counter(chain.from_iterable(documents))
+    for label in sorted(counts.keys() - chosen, key=lambda label: (-counts[label], label != identity(label), label)):
+        if re.search("[\ud800-\udfff]", label):
+            raise InputError(f"the label {label[:80]!a} holds half of a character")
+        chosen[label] = identity(label) and spellings.setdefault(identity(label), " ".join(compose(label, "NFC").split()))
     return [sorted({chosen[label] for label in labels} - {""}) for labels in documents]

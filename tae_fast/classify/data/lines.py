@@ -25,8 +25,9 @@ def _text(stream: BufferedIOBase, name: object, encoding: str, idle: Callable[[]
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeError as error:
             raise SettingError(f"{name} is not {encoding} text ({error}); check {{}}", "encoding") from error
-        # UTF-16 can pass for UTF-8, but puts a NUL beside each line end. A stray NUL further on does no harm.
-        if at_start and "\0" in text[: text.index("\n") + 2 if "\n" in text else None]:
+        # UTF-16 can pass for UTF-8, but puts a NUL beside each line end. A stray NUL does no harm.
+        head = text[: text.index("\n") + 2 if "\n" in text else None]
+        if at_start and "\0" in head and 2 * text.count("\0") >= text.count("\n"):
             raise SettingError(
                 f"{name} begins with NUL bytes: either it is not text at all, as a workbook or an archive is not, "
                 "or it is UTF-16, which needs {} utf-16",

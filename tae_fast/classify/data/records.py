@@ -30,6 +30,7 @@ class Layout:
     labels_column: str = "labels"
     id_column: str | None = None
     label_separator: str | None = None
+    keep_label_case: bool = False
 
     def format_of(self, name: object) -> str:
         return self.format or SUFFIXES.get(Path(str(name)).suffix.lower(), "lines")

@@ -68,12 +68,12 @@ def _find_header(
     )
 
 
-def _find_delimiter(head: list[str], name: object, delimiters: str) -> str:
-    """With no header to go by: the one that gives every row the same number of cells."""
+def _find_delimiter(head: list[str], name: object, delimiters: str, width: int) -> str:
+    """With no header to go by: the one that gives every row the same number of cells, `width` or more."""
     samples = {delimiter: _glance(head, delimiter) for delimiter in delimiters}
     if len(head) == HEAD:  # the last row may be cut short
         samples = {delimiter: rows[:-1] or rows for delimiter, rows in samples.items()}
-    present = [delimiter for delimiter, rows in samples.items() if rows and len(rows[0]) > 1]
+    present = [delimiter for delimiter, rows in samples.items() if rows and len(rows[0]) >= max(2, width)]
     even = [delimiter for delimiter in present if len(set(map(len, samples[delimiter]))) == 1] or present
     if len(even) > 1 and "\t" not in even:
         choices = " or ".join(map(repr, even))
@@ -132,7 +132,8 @@ def read_table(
             template = "{} is a position, so the file has no header and {} must be a position too"
             raise SettingError(template, numbered[0].option, named[0].option)
         head = list(islice(lines, HEAD if len(delimiters) > 1 else 0))
-        rows = _rows(chain(head, lines), name, 0, _find_delimiter(head, name, delimiters), quoted)
+        last = max(int(column.name) for column in numbered)
+        rows = _rows(chain(head, lines), name, 0, _find_delimiter(head, name, delimiters, last), quoted)
     elif found := _find_header(lines, name, columns, delimiters):
         skipped, line, delimiter = found
         rows = _rows(chain([line], lines), name, skipped, delimiter, quoted)
@@ -149,7 +150,7 @@ def read_table(
             if not 1 <= int(column.name) <= len(first):
                 template = f"{name}, line {top} has columns 1 to {len(first)}, but {{}} is {column.name}"
                 raise SettingError(template, column.option)
-        width = max(_filled(first), *(int(column.name) for column in numbered))
+        width = max(_filled(first), last)
         header = first if plain(first[int(numbered[0].name) - 1]) == "text" else None
         rows = chain([(top, first)], rows)
     else:
@@ -158,7 +159,7 @@ def read_table(
     for number, row in rows:
         if len(row) < width or (len(row) > len(first) and any(row[width:])):
             raise InputError(
-                f"{name}, line {number}: {len(row)} cells, where line {top} has {len(first)}; "
+                f"{name}, line {number}: expected {len(first)} cells, as on line {top}, not {len(row)}; "
                 "a cell that holds the delimiter or a line break needs quotes"
             )
         if row != header:  # joined files repeat it

@@ -48,7 +48,7 @@ class _Pieces(dict[str, tuple[str, ...]]):
         self.cut = cut
 
     def __missing__(self, piece: str) -> tuple[str, ...]:
-        words = tuple(self.cut(normalize(piece)))
+        words = (piece.lower(),) if piece.isascii() and piece.isalnum() else tuple(self.cut(normalize(piece)))
         if len(self) >= 1 << 17:
             self.clear()
         if len(piece) <= 32:
