@@ -4,9 +4,13 @@ Each takes vectors, [B, L, E], and `real`, [B, L], with the padding on the right
 on the padding; a padding token's state is finite and means nothing.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import conv2d, pad
+
+from tae_fast.classify.networks.dropout import Dropout
 
 PADDING = 0  # the token that fills a batch's short documents
 
@@ -27,8 +31,12 @@ class Convolutions(nn.Module):
         self.filters = nn.ModuleList(nn.Conv1d(embedding_dim, self.width, window) for window in self.windows)
 
     def forward(self, vectors: Tensor, real: Tensor) -> list[Tensor]:
-        signal = pad((vectors * real[:, :, None]).mT, (0, max(self.windows) - 1))  # zeros follow the last word
-        return [convolve(signal)[:, :, : real.shape[1]].relu().mT for convolve in self.filters]
+        # Seen as an image with channels last, [B, E, 1, L], the vectors need no permuting, and nor do the states.
+        signal = pad(vectors * real[:, :, None], (0, 0, 0, max(self.windows) - 1))  # zeros follow the last word
+        image = signal[:, None].permute(0, 3, 1, 2)
+        filters: Any = self.filters
+        maps = (conv2d(image, each.weight[:, :, None], each.bias) for each in filters)
+        return [each.permute(0, 2, 3, 1)[:, 0, : real.shape[1]].relu() for each in maps]
 
 
 class BiLSTM(nn.Module):
@@ -38,10 +46,10 @@ class BiLSTM(nn.Module):
 
     def __init__(self, embedding_dim: int) -> None:
         super().__init__()
-        self.before = nn.Dropout(0.2)
+        self.before = Dropout(0.2)
         self.rightward = nn.LSTM(embedding_dim, self.width // 2, batch_first=True)
         self.leftward = nn.LSTM(embedding_dim, self.width // 2, batch_first=True)
-        self.after = nn.Dropout(0.5)
+        self.after = Dropout(0.5)
 
     def forward(self, vectors: Tensor, real: Tensor) -> Tensor:
         places = torch.arange(real.shape[1], device=real.device)
@@ -65,7 +73,7 @@ class Transformer(nn.Module):
         if width % self.heads:
             raise ValueError(f"the transformer's {self.heads} heads need word vectors of even width, not {width}")
         self.positions = nn.Parameter(0.02 * torch.randn(max_length, width))
-        self.before = nn.Sequential(nn.LayerNorm(width), nn.Dropout(self.dropout))
+        self.before = nn.Sequential(nn.LayerNorm(width), Dropout(self.dropout))
         self.layers = nn.ModuleList(self.layer(width) for _ in range(2))
 
     @classmethod

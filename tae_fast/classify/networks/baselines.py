@@ -3,9 +3,17 @@
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding as rows_at
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention, softplus
 
-from tae_fast.classify.networks.backbones import PADDING, BiLSTM, Convolutions, Transformer, visible
+from tae_fast.classify.networks.backbones import BiLSTM, Convolutions, Transformer, visible
+from tae_fast.classify.networks.batch import Batch
+from tae_fast.classify.networks.dropout import Dropout
+from tae_fast.classify.networks.head import LabelHead, Targets
+from tae_fast.classify.networks.network import Normalize, WordNetwork
+
+
+def _scaling(normalize: bool) -> nn.Module:
+    return Normalize() if normalize else nn.Identity()
 
 
 def max_pool(states: Tensor, lengths: Tensor, parts: int) -> Tensor:
@@ -18,78 +26,112 @@ def max_pool(states: Tensor, lengths: Tensor, parts: int) -> Tensor:
     return rows_at(places, states.flatten(0, 1)).max(2).values * (lengths > 0)[:, None, None]
 
 
-class XMLCNN(nn.Module):
+class XMLCNN(WordNetwork):
     """Convolutions, dynamic max pooling and a bottleneck."""
 
     parts = 8
+    output: nn.Sequential
 
-    def __init__(self, embedding: nn.Embedding, num_labels: int) -> None:
-        super().__init__()
-        self.embedding = embedding
+    def __init__(
+        self, embedding: nn.Embedding, num_labels: int, *, word_dropout: float = 0.0, normalize: bool = False
+    ) -> None:
+        super().__init__(embedding, word_dropout)
         self.backbone = Convolutions(embedding.embedding_dim)
         pooled = len(Convolutions.windows) * self.parts * Convolutions.width
-        self.output = nn.Sequential(nn.Linear(pooled, 512), nn.ReLU(), nn.Dropout(0.5), nn.Linear(512, num_labels))
+        activation = nn.Sequential(nn.ReLU(), _scaling(normalize))
+        self.output = nn.Sequential(nn.Linear(pooled, 512), activation, Dropout(0.5), LabelHead(512, num_labels))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        real = tokens != PADDING
-        pooled = [max_pool(states, real.sum(1), self.parts) for states in self.backbone(self.embedding(tokens), real)]
-        return self.output(torch.cat(pooled, 1).flatten(1))
+    def features(self, documents: Batch | Tensor) -> Tensor:
+        vectors, real = self.padded_vectors(documents)
+        pooled = [max_pool(states, real.sum(1), self.parts) for states in self.backbone(vectors, real)]
+        return self.output[:-1](torch.cat(pooled, 1).flatten(1))
 
 
-class BiLSTMAttention(nn.Module):
+class BiLSTMAttention(WordNetwork):
     """BiLSTM-ATT: one additive attention on a bidirectional LSTM."""
 
-    def __init__(self, embedding: nn.Embedding, num_labels: int) -> None:
-        super().__init__()
-        self.embedding = embedding
+    def __init__(
+        self, embedding: nn.Embedding, num_labels: int, *, word_dropout: float = 0.0, normalize: bool = False
+    ) -> None:
+        super().__init__(embedding, word_dropout)
         self.backbone = BiLSTM(embedding.embedding_dim)
         self.score = nn.Sequential(nn.Linear(BiLSTM.width, 512), nn.Tanh(), nn.Linear(512, 1, bias=False))
-        self.output = nn.Linear(BiLSTM.width, num_labels)
+        self.normalize = _scaling(normalize)
+        self.output = LabelHead(BiLSTM.width, num_labels)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        real = tokens != PADDING
-        states = self.backbone(self.embedding(tokens), real)
+    def features(self, documents: Batch | Tensor) -> Tensor:
+        vectors, real = self.padded_vectors(documents)
+        states = self.backbone(vectors, real)
         weights = self.score(states).squeeze(2).masked_fill(~visible(real), -torch.inf).softmax(1) * real
-        return self.output((weights[:, None, :] @ states).squeeze(1))
+        return self.normalize((weights[:, None, :] @ states).squeeze(1))
 
 
-class AttentionXML(nn.Module):
-    """AttentionXML-1: one attention for each label on a bidirectional LSTM, with no label tree."""
+class AttentionXML(WordNetwork):
+    """AttentionXML-1: one attention for each label on a bidirectional LSTM, with no label tree.
 
-    def __init__(self, embedding: nn.Embedding, num_labels: int) -> None:
-        super().__init__()
-        self.embedding = embedding
+    Each label has features of its own, and all share one output, so here alone memory grows as batch x labels.
+    """
+
+    output: nn.Sequential
+
+    def __init__(
+        self, embedding: nn.Embedding, num_labels: int, *, word_dropout: float = 0.0, normalize: bool = False
+    ) -> None:
+        super().__init__(embedding, word_dropout)
         self.backbone = BiLSTM(embedding.embedding_dim)
         self.queries = nn.Parameter(nn.init.xavier_uniform_(torch.empty(num_labels, BiLSTM.width)))
-        self.output = nn.Sequential(nn.Linear(BiLSTM.width, 256), nn.ReLU(inplace=True), nn.Linear(256, 1))
+        self.normalize = _scaling(normalize)
+        self.output = nn.Sequential(nn.Linear(BiLSTM.width, 256), nn.ReLU(inplace=True), LabelHead(256, 1))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        real = tokens != PADDING
-        states = (self.backbone(self.embedding(tokens), real) * real[:, :, None])[:, None]  # [B, 1 head, L, D]
-        queries = self.queries.expand(len(tokens), 1, -1, -1)
+    def features(self, documents: Batch | Tensor) -> Tensor:
+        vectors, real = self.padded_vectors(documents)
+        states = (self.backbone(vectors, real) * real[:, :, None])[:, None]  # [B, 1 head, L, D]
+        queries = self.queries.expand(len(real), 1, -1, -1)
         contexts = scaled_dot_product_attention(queries, states, states, visible(real)[:, None, None, :], scale=1.0)
-        return self.output(contexts).flatten(1)
+        return self.output[:-1](self.normalize(contexts[:, 0]))  # [B, labels, 256]
+
+    def forward(self, documents: Batch | Tensor) -> Tensor:
+        return super().forward(documents).squeeze(2)
+
+    def loss(self, documents: Batch | Tensor, targets: Targets, scale: float = 1.0, floor: float = 0.0) -> Tensor:
+        logits = self(documents).to(self.queries.dtype)
+        return scale * (softplus(logits).sum() - logits[targets.documents, targets.labels].sum())
+
+    @torch.no_grad()
+    def top(self, documents: Batch | Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return self(documents).topk(k)
 
 
-class BertXML(nn.Module):
+class BertXML(WordNetwork):
     """A small transformer with five CLS tokens, and one more layer in which only they ask."""
 
-    def __init__(self, embedding: nn.Embedding, num_labels: int, max_length: int = 500) -> None:
-        super().__init__()
+    output: nn.Sequential
+
+    def __init__(
+        self,
+        embedding: nn.Embedding,
+        num_labels: int,
+        max_length: int = 500,
+        *,
+        word_dropout: float = 0.0,
+        normalize: bool = False,
+    ) -> None:
+        super().__init__(embedding, word_dropout)
         width, count = embedding.embedding_dim, 5
-        self.embedding = embedding
         self.cls = nn.Parameter(0.02 * torch.randn(count, width))
         self.backbone = Transformer(width, count + max_length)
         self.last = Transformer.layer(width)
         joined = count * width
-        self.output = nn.Sequential(nn.ELU(), nn.Linear(joined, joined), nn.ELU(), nn.Linear(joined, num_labels))
+        activation = nn.Sequential(nn.ELU(), _scaling(normalize))
+        self.output = nn.Sequential(nn.ELU(), nn.Linear(joined, joined), activation, LabelHead(joined, num_labels))
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def features(self, documents: Batch | Tensor) -> Tensor:
         count, last = len(self.cls), self.last
-        real = pad(tokens != PADDING, (count, 0), value=True)
-        states = self.backbone(torch.cat([self.cls.expand(len(tokens), -1, -1), self.embedding(tokens)], 1), real)
+        vectors, real = self.padded_vectors(documents)
+        real = pad(real, (count, 0), value=True)
+        states = self.backbone(torch.cat([self.cls.expand(len(real), -1, -1), vectors], 1), real)
         # `last(states)[:, :count]`, without the work for the other tokens
         cls = states[:, :count]
         cls = last.norm1(cls + last.dropout1(last.self_attn(cls, states, states, ~real, need_weights=False)[0]))
         cls = last.norm2(cls + last.dropout2(last.linear2(last.dropout(last.activation(last.linear1(cls))))))
-        return self.output(cls.flatten(1))
+        return self.output[:-1](cls.flatten(1))

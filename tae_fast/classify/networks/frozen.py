@@ -1,16 +1,17 @@
 """Vanilla-TAE for inference: a score depends on the word alone, so a table replaces the projection and the tanh."""
 
 import copy
-from collections import OrderedDict
 from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, embedding_bag
+from torch.nn.functional import embedding, embedding_bag, pad
 
 from tae_fast import reference
 from tae_fast.classify.networks.backbones import PADDING
+from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.networks.models import VanillaTAE
+from tae_fast.classify.networks.network import Network
 from tae_fast.module import TAE
 
 TERMS_AT_ONCE = 1 << 21  # of the words x topics x attention tensor, while the table is made
@@ -56,9 +57,23 @@ class FrozenEncoder(nn.Module):
         return pool((gate[:, None, :] @ weights).squeeze(1))
 
 
-def freeze(model: VanillaTAE) -> nn.Sequential:
+class FrozenVanillaTAE(Network):
+    def __init__(self, model: VanillaTAE) -> None:
+        super().__init__()
+        self.encoder = FrozenEncoder(cast(TAE, model.encoders[0]), model.embedding.weight)
+        self.normalize, self.output = copy.deepcopy(model.normalize), copy.deepcopy(model.output)
+
+    def features(self, documents: Batch | Tensor) -> Tensor:
+        if isinstance(documents, Batch):
+            if not torch.equal(documents.starts.diff(), torch.ones_like(documents.rows)):
+                raise ValueError("the table has a score for each row of the embedding, so each word must be one row")
+            words, real = documents.rectangle()
+            documents = pad(documents.rows, (1, 0), value=PADDING)[(words + 1) * real]
+        return self.normalize(self.encoder(documents))
+
+
+def freeze(model: VanillaTAE) -> FrozenVanillaTAE:
     """A snapshot that gives the logits of `model.eval()`. It shares nothing with the model, which may train on."""
     if not isinstance(model, VanillaTAE):
         raise TypeError(f"only in VanillaTAE does a score depend on the word alone; this is a {type(model).__name__}")
-    encoder = FrozenEncoder(cast(TAE, model.encoders[0]), model.embedding.weight)
-    return nn.Sequential(OrderedDict(encoder=encoder, output=copy.deepcopy(model.output))).requires_grad_(False).eval()
+    return FrozenVanillaTAE(model).requires_grad_(False).eval()

@@ -1,7 +1,7 @@
 """The paper's four TAE classifiers (its sections 4 and 5.3).
 
-Each maps tokens, [B, L], padded on the right with 0, to one logit for each label. Further keywords go to `TAE`:
-`num_topics`, `per_topic`, `gate`, `backend` and the rest.
+Each maps tokens, [B, L], padded on the right with 0, or a `Batch`, to one logit for each label. Further keywords go to
+`TAEClassifier`, and from there to `TAE`: `num_topics`, `per_topic`, `gate`, `backend` and the rest.
 """
 
 from typing import Any
@@ -9,69 +9,97 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tae_fast.classify.networks.backbones import PADDING, BiLSTM, Convolutions, Transformer
+from tae_fast.classify.networks.backbones import BiLSTM, Convolutions, Transformer
+from tae_fast.classify.networks.batch import Batch, spread
+from tae_fast.classify.networks.dropout import Dropout
+from tae_fast.classify.networks.head import LabelHead
+from tae_fast.classify.networks.network import Normalize, WordNetwork
 from tae_fast.functional import Attention
 from tae_fast.module import TAE
 
+Call = tuple[Tensor, dict[str, Any]]  # a TAE's states, and the keywords that give their layout
 
-class TAEClassifier(nn.Module):
-    """Word vectors, a backbone, a TAE for each sequence that the backbone gives, dropout and a linear layer."""
+
+class TAEClassifier(WordNetwork):
+    """Word vectors, a backbone, a TAE for each sequence that the backbone gives, dropout and the label head."""
 
     def __init__(
-        self, embedding: nn.Embedding, backbone: nn.Module, encoders: list[TAE], dropout: float, num_labels: int
+        self,
+        embedding: nn.Embedding,
+        backbone: nn.Module,
+        widths: list[int],
+        num_labels: int,
+        *,
+        dropout: float = 0.2,
+        word_dropout: float = 0.0,
+        normalize: bool = False,
+        **keywords: Any,
     ) -> None:
-        super().__init__()
-        self.embedding = embedding
+        super().__init__(embedding, word_dropout)
         self.backbone = backbone
+        encoders = [TAE(width, **keywords) for width in widths]
         self.encoders = nn.ModuleList(encoders)
-        self.dropout = nn.Dropout(dropout)
-        self.output = nn.Linear(sum(encoder.hidden_size for encoder in encoders), num_labels)
+        # TAE's output is a sum over the topics, so the knee grows with them.
+        self.normalize = Normalize(encoders[0].num_topics / 300) if normalize else nn.Identity()
+        self.dropout = Dropout(dropout)
+        self.output = LabelHead(sum(widths), num_labels)
 
-    def states(self, vectors: Tensor, real: Tensor) -> list[Tensor]:
-        """Each encoder's input, [B, L, D]."""
-        return [self.backbone(vectors, real)]
+    def calls(self, documents: Batch | Tensor) -> list[Call]:
+        """Each encoder's input."""
+        vectors, real = self.padded_vectors(documents)
+        return [(self.backbone(vectors, real), {"mask": real})]
 
-    def _inputs(self, tokens: Tensor) -> list[tuple[Any, Tensor, Tensor]]:
-        real = tokens != PADDING
-        states = self.states(self.embedding(tokens), real)
-        return [(encoder, hidden, real) for encoder, hidden in zip(self.encoders, states, strict=True)]
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        pooled = [encoder(hidden, real) for encoder, hidden, real in self._inputs(tokens)]
-        return self.output(self.dropout(torch.cat(pooled, 1)))
+    def features(self, documents: Batch | Tensor) -> Tensor:
+        calls = zip(self.encoders, self.calls(documents), strict=True)
+        return self.dropout(
+            self.normalize(torch.cat([encode(states, **layout) for encode, (states, layout) in calls], 1))
+        )
 
     @torch.no_grad()
-    def attention(self, tokens: Tensor) -> list[Attention]:
+    def attention(self, documents: Batch | Tensor) -> list[Attention]:
         """`TAE.attention` of each encoder."""
-        return [encoder.attention(hidden, real) for encoder, hidden, real in self._inputs(tokens)]
+        calls: Any = zip(self.encoders, self.calls(documents), strict=True)
+        return [encoder.attention(states, **layout) for encoder, (states, layout) in calls]
 
 
 class VanillaTAE(TAEClassifier):
-    """TAE straight on the word vectors."""
+    """TAE straight on the word vectors. `token_dropout` is the paper's, with a mask for each token."""
 
-    def __init__(self, embedding: nn.Embedding, num_labels: int, **keywords: Any) -> None:
-        super().__init__(embedding, nn.Dropout(0.2), [TAE(embedding.embedding_dim, **keywords)], 0.2, num_labels)
+    backbone: Dropout
 
-    def states(self, vectors: Tensor, real: Tensor) -> list[Tensor]:
-        return [self.backbone(vectors)]
+    def __init__(self, embedding: nn.Embedding, num_labels: int, token_dropout: float = 0.2, **keywords: Any) -> None:
+        super().__init__(embedding, Dropout(token_dropout), [embedding.embedding_dim], num_labels, **keywords)
+
+    def calls(self, documents: Batch | Tensor) -> list[Call]:
+        if isinstance(documents, Tensor):
+            vectors, real = self.padded_vectors(documents)
+            return [(self.backbone(vectors), {"mask": real})]
+        vectors, words = self.distinct_vectors(documents), documents.word_of_token
+        layout = {"offsets": documents.offsets, "max_length": documents.longest}
+        if self.backbone.training and self.backbone.p:  # then no two tokens have the same state
+            return [(self.backbone(spread(vectors, words)), layout)]
+        return [(vectors, {**layout, "index": words})]
 
 
 class TAEXMLCNN(TAEClassifier):
     """A TAE on each of XML-CNN's three convolutions."""
 
-    def __init__(self, embedding: nn.Embedding, num_labels: int, **keywords: Any) -> None:
-        encoders = [TAE(Convolutions.width, **keywords) for _ in Convolutions.windows]
-        super().__init__(embedding, Convolutions(embedding.embedding_dim), encoders, 0.5, num_labels)
+    def __init__(self, embedding: nn.Embedding, num_labels: int, dropout: float = 0.5, **keywords: Any) -> None:
+        widths = [Convolutions.width] * len(Convolutions.windows)
+        super().__init__(
+            embedding, Convolutions(embedding.embedding_dim), widths, num_labels, dropout=dropout, **keywords
+        )
 
-    def states(self, vectors: Tensor, real: Tensor) -> list[Tensor]:
-        return self.backbone(vectors, real)
+    def calls(self, documents: Batch | Tensor) -> list[Call]:
+        vectors, real = self.padded_vectors(documents)
+        return [(states, {"mask": real}) for states in self.backbone(vectors, real)]
 
 
 class TAEBiLSTM(TAEClassifier):
     """TAE on a bidirectional LSTM."""
 
     def __init__(self, embedding: nn.Embedding, num_labels: int, **keywords: Any) -> None:
-        super().__init__(embedding, BiLSTM(embedding.embedding_dim), [TAE(BiLSTM.width, **keywords)], 0.2, num_labels)
+        super().__init__(embedding, BiLSTM(embedding.embedding_dim), [BiLSTM.width], num_labels, **keywords)
 
 
 class TAEBertXML(TAEClassifier):
@@ -79,4 +107,4 @@ class TAEBertXML(TAEClassifier):
 
     def __init__(self, embedding: nn.Embedding, num_labels: int, max_length: int = 500, **keywords: Any) -> None:
         width = embedding.embedding_dim
-        super().__init__(embedding, Transformer(width, max_length), [TAE(width, **keywords)], 0.2, num_labels)
+        super().__init__(embedding, Transformer(width, max_length), [width], num_labels, **keywords)

@@ -1,24 +1,34 @@
-"""The paper's training (its section 5.4), the same for all eight models."""
+"""The training loop, which is the same for all eight models and both recipes."""
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch import Tensor
+from torch.optim import Optimizer
 from tqdm import tqdm
 
-from tae_fast.classify.data import vectors
 from tae_fast.classify.classifier import Classifier
+from tae_fast.classify.data import vectors
 from tae_fast.classify.data.corpus import Corpus
-from tae_fast.classify.errors import InputError
-from tae_fast.classify.settings import Settings, build
-from tae_fast.classify.data.vocabulary import Vocabulary, pad_batch
+from tae_fast.classify.data.documents import Lists
 from tae_fast.classify.data.words import split_words
+from tae_fast.classify.errors import InputError, SettingError
+from tae_fast.classify.networks.batch import Batch
+from tae_fast.classify.networks.head import Targets
+from tae_fast.classify.settings import Settings, build
+from tae_fast.classify.training import recipes
+from tae_fast.classify.training.optimizers import load_state, optimizers_for, save_state
+
+SORTED_AT_ONCE = 16  # batches, where documents of like lengths go together
+SNAPSHOTS = 4  # in an epoch, of the weights, for their average
+RECENCY = 3  # snapshot n weighs in the average about as n ** (RECENCY - 1)
 
 
 @dataclass
@@ -29,6 +39,7 @@ class Run:
     vectors: str | None  # a digest of the frozen vectors; None where they are learned
     words_with_vectors: int
     history: list[dict[str, float]] = field(default_factory=list)  # for each epoch: steps, loss, validation scores
+    validation: str | None = None  # a digest of the user's validation documents; None where some are held out
 
     @property
     def best_epoch(self) -> int:
@@ -41,72 +52,104 @@ def _seed(settings: Settings, epoch: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence([settings.seed, epoch]).generate_state(1)[0]))
 
 
-def start(settings: Settings, corpus: Corpus, vector_file: Path | None, backend: str) -> tuple[Classifier, Run]:
-    """An untrained classifier, on the CPU. Vectors set the embedding's width."""
-    if len(corpus.texts) < 2:
-        raise InputError("training needs at least 2 documents, since one is held out for validation")
-    documents = (split_words(text, settings.max_length) for text in corpus.texts)
-    vocabulary = Vocabulary.most_frequent(documents, settings.vocabulary_size)
-    if not vocabulary.words:
-        raise InputError("the training texts hold no word")
-    label_counts = dict(sorted(Counter(label for labels in corpus.labels for label in labels).items()))
-    found = vectors.read_vectors(vector_file, vocabulary.tokens) if vector_file else {}
-    if found:
-        settings = replace(settings, embedding_dim=len(next(iter(found.values()))))
-    _seed(settings, 0)
-    network = build(settings, len(vocabulary), len(label_counts), backend)
-    if found:
-        network.embedding.weight.data = vectors.embedding_table(found, vocabulary)
-    run = Run(corpus.digest(), vectors.digest(found) if found else None, len(found))
-    return Classifier(settings, vocabulary, label_counts, len(corpus.texts), network), run
+def _number_words(settings: Settings, corpus: Corpus) -> tuple[Lists, list[str]]:
+    return Lists.number(split_words(text, settings.max_length, settings.words) for text in corpus.texts)
 
 
-def adam(network: nn.Module, learning_rate: float) -> torch.optim.Adam:
-    return torch.optim.Adam([p for p in network.parameters() if p.requires_grad], learning_rate, fused=True)
-
-
-def step(network: nn.Module, optimizer: torch.optim.Optimizer, tokens: Tensor, targets: Tensor) -> Tensor:
-    """One update. Returns the loss before it."""
-    loss = binary_cross_entropy_with_logits(network(tokens), targets)
+def step(
+    network: Any,
+    optimizers: list[Optimizer],
+    documents: Batch | Tensor,
+    targets: Targets,
+    scale: float,
+    floor: float = 0.0,
+) -> Tensor:
+    """One update, with the arguments of `Network.loss`. Returns the loss before it."""
+    loss = network.loss(documents, targets, scale, floor)
     loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
     return loss.detach()
 
 
 class Trainer:
-    """Trains a classifier that is already on its device, an epoch at a time."""
+    """Trains a classifier that is already on its device, an epoch at a time.
 
-    def __init__(self, classifier: Classifier, run: Run, corpus: Corpus) -> None:
+    The optimizers change `self.network`. In the paper's recipe that is the classifier's. In the fast one it is a copy,
+    and the classifier holds its average over time, which does what a falling rate does and needs no fixed end.
+    """
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        run: Run,
+        corpus: Corpus,
+        validation: Corpus | None = None,
+        numbered: tuple[Lists, list[str]] | None = None,
+    ) -> None:
         self.classifier, self.run = classifier, run
-        settings, network = classifier.settings, classifier.network
-        network.embedding.requires_grad_(run.vectors is None)
-        self.optimizer = adam(network, settings.learning_rate)
-        self.parameters = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+        settings, self.network = classifier.settings, classifier.network
+        table = self.network.embedding.requires_grad_(run.vectors is None)
+        table.sparse = True
+        if settings.recipe != "paper":
+            self.network = copy.deepcopy(self.network, {id(table): table} if run.vectors else None)
+        self.optimizers = optimizers_for(self.network, settings)
 
         generator = torch.Generator().manual_seed(settings.seed)
-        order = torch.randperm(len(corpus.texts), generator=generator).tolist()
-        held_out = min(settings.validation_size, max(1, len(order) // 5))
-        validation, training = order[:held_out], order[held_out:]
-        self.validation = Corpus([corpus.texts[i] for i in validation], [corpus.labels[i] for i in validation])
-        documents = (classifier.encode(corpus.texts[i]) for i in training)
-        self.documents = [doc[torch.rand(len(doc), generator=generator) >= settings.word_drop] for doc in documents]
-        columns = {label: column for column, label in enumerate(classifier.label_counts)}
-        self.targets = [[columns[label] for label in corpus.labels[i]] for i in training]
+        training = torch.randperm(len(corpus.texts), generator=generator).numpy()
+        if validation is None:
+            held_out, training = np.split(training, [min(settings.validation_size, max(1, len(training) // 5))])
+            validation = Corpus([corpus.texts[i] for i in held_out], [corpus.labels[i] for i in held_out])
+        self.validation = validation
+        documents, words = numbered or _number_words(settings, corpus)
+        self.documents, self.spellings = documents[training], classifier.vocabulary.spell(words)
+        if settings.word_drop:
+            draws = torch.rand(len(self.documents.values), generator=generator)
+            self.documents = self.documents.where((draws >= settings.word_drop).numpy())
+        self.labels = Lists.number(corpus.labels, classifier.label_counts)[0][training]
         self.steps_per_epoch = math.ceil(len(training) / settings.batch_size)
+
+    @property
+    def finished(self) -> bool:
+        settings, done = self.classifier.settings, len(self.run.history)
+        return done >= settings.epochs or (done > 0 and 0 < settings.patience <= done - self.run.best_epoch)
+
+    def shuffle(self) -> list[np.ndarray]:
+        """The documents of each batch of an epoch."""
+        size, order = self.classifier.settings.batch_size, torch.randperm(len(self.documents)).numpy()
+        if not self.classifier.settings.reads_order:
+            return np.split(order, range(size, len(order), size))
+        order = order[np.lexsort((self.documents.lengths[order], np.arange(len(order)) // (SORTED_AT_ONCE * size)))]
+        batches = np.split(order, range(size, len(order), size))
+        return [batches[number] for number in torch.randperm(len(batches)).tolist()]
+
+    def update(self, chosen: np.ndarray) -> Tensor:
+        """A step on these documents. Returns the mean loss of a document's label."""
+        classifier, settings, labels = self.classifier, self.classifier.settings, self.labels[chosen]
+        batch = classifier.pack(self.documents[chosen], self.spellings)
+        targets = Targets(torch.from_numpy(labels.owners), torch.from_numpy(labels.values).long()).to(classifier.device)
+        pairs = len(chosen) * len(classifier.label_counts)
+        scale = 1 / pairs if settings.recipe == "paper" else 1.0
+        return step(self.network, self.optimizers, batch, targets, scale, settings.gradient_floor) / (scale * pairs)
+
+    def _averages(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each weight that has an average: its name, that average, and itself."""
+        pairs = zip(self.classifier.network.named_parameters(), self.network.parameters(), strict=True)
+        return ((name, average.data, weight.data) for (name, average), weight in pairs if average is not weight)
 
     def steps(self) -> Iterator[Tensor]:
         """The next epoch's updates, yielding each loss."""
-        classifier, device = self.classifier, self.classifier.device
-        _seed(classifier.settings, len(self.run.history) + 1)
-        classifier.network.train()
-        for indices in torch.randperm(len(self.documents)).split(classifier.settings.batch_size):
-            batch = indices.tolist()
-            targets = torch.zeros(len(batch), len(classifier.label_counts))
-            for row, index in zip(targets, batch, strict=True):
-                row[self.targets[index]] = 1
-            tokens = pad_batch([self.documents[index] for index in batch])
-            yield step(classifier.network, self.optimizer, tokens.to(device), targets.to(device))
+        done, total = len(self.run.history), self.steps_per_epoch
+        _seed(self.classifier.settings, done + 1)
+        self.network.train()
+        snapshots = min(SNAPSHOTS, total)
+        for number, chosen in enumerate(self.shuffle()):
+            loss, taken = self.update(chosen), number * snapshots // total
+            if (number + 1) * snapshots // total > taken:
+                for _, average, weight in self._averages():
+                    average.lerp_(weight, RECENCY / (RECENCY + done * snapshots + taken))
+            yield loss
 
     def epoch(self) -> dict[str, float]:
         """Trains and validates, and adds the result to the run's history."""
@@ -114,24 +157,64 @@ class Trainer:
         title = f"epoch {number}/{self.classifier.settings.epochs}"
         losses = tqdm(self.steps(), title, self.steps_per_epoch, leave=False, unit="batch", disable=None)
         loss = torch.stack(list(losses)).mean().item()
-        if not (math.isfinite(loss) and all(weight.isfinite().all() for weight in self.parameters.values())):
-            raise InputError(f"training diverged in epoch {number}, which was not saved; try a lower --learning-rate")
+        extremes = (torch.stack(weight.aminmax()) for weight in self.network.parameters() if weight.requires_grad)
+        if not (math.isfinite(loss) and all(pair.isfinite().all() for pair in extremes)):
+            raise SettingError(
+                f"training diverged in epoch {number}, which was not saved; try a lower {{}}", "learning_rate"
+            )
         scores = self.classifier.evaluate(self.validation)
         self.run.history.append({"steps": number * self.steps_per_epoch, "loss": loss, **scores})
         return self.run.history[-1]
 
     def state(self) -> dict[str, Tensor]:
-        """What the next epoch starts from: the trained weights and Adam's state for each."""
-        return {
-            f"{name}/{part}": tensor
-            for name, weight in self.parameters.items()
-            for part, tensor in {"weight": weight, **self.optimizer.state[weight]}.items()
-        }
+        """What the next epoch starts from, beside the best epoch's classifier, which may already be the average."""
+        state = save_state(self.network, self.optimizers)
+        if self.run.best_epoch < len(self.run.history):
+            state.update({f"{name}/average": average for name, average, _ in self._averages()})
+        return state
 
-    @torch.no_grad()
-    def restore(self, state: dict[str, Tensor]) -> None:
-        moments = {}
-        for index, (name, weight) in enumerate(self.parameters.items()):
-            weight.copy_(state[f"{name}/weight"])
-            moments[index] = {part: state[f"{name}/{part}"].clone() for part in ("step", "exp_avg", "exp_avg_sq")}
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        load_state(self.network, self.optimizers, state)
+        if self.run.best_epoch < len(self.run.history):
+            for name, average, _ in self._averages():
+                average.copy_(state[f"{name}/average"])
+
+
+def start(
+    options: Mapping[str, Any],
+    corpus: Corpus,
+    validation: Corpus | None = None,
+    vector_file: Path | None = None,
+    backend: str = "auto",
+    device: torch.device | str = "cpu",
+) -> Trainer:
+    """A new run. `options` are the settings that the user gave, and vectors set the embedding's width."""
+    if validation is None and len(corpus.texts) < 2:
+        raise InputError("training needs at least 2 documents, since one is held out for validation")
+    documents, words = _number_words(recipes.given_settings(options, bool(vector_file)), corpus)
+    if not words:
+        raise InputError("the training texts hold no word")
+    word_counts = Counter(dict(zip(words, np.bincount(documents.values).tolist(), strict=True)))
+    label_counts = dict(sorted(Counter(label for labels in corpus.labels for label in labels).items()))
+    counts = recipes.Counts(len(documents), len(label_counts), word_counts)
+    settings, vocabulary = recipes.choose(options, counts, bool(vector_file))
+    found = vectors.read_vectors(vector_file, vocabulary.tokens, settings.words) if vector_file else {}
+    if found:
+        settings = replace(settings, embedding_dim=len(next(iter(found.values()))))
+    _seed(settings, 0)
+    network = build(settings, len(vocabulary), len(label_counts), backend)
+    classifier = Classifier(settings, vocabulary, label_counts, len(documents), network)
+    recipes.initialize(classifier, found)
+    network.to(device)
+    run = Run(corpus.digest(), vectors.digest(found) if found else None, len(found))
+    run.validation = validation.digest() if validation else None
+    return Trainer(classifier, run, corpus, validation, (documents, words))
+
+
+def resume(
+    classifier: Classifier, run: Run, state: Mapping[str, Tensor], corpus: Corpus, validation: Corpus | None = None
+) -> Trainer:
+    """Goes on from the best epoch's classifier and the last epoch's `Trainer.state()`."""
+    trainer = Trainer(classifier, run, corpus, validation)
+    trainer.restore(state)
+    return trainer
