@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <memory>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -67,8 +68,11 @@ void advise_huge_pages([[maybe_unused]] std::uintptr_t address, [[maybe_unused]]
 #endif
 }
 
-struct Target {
-  void* target;
+struct GradValues {
+  void* grad_values;
+};
+struct ByRow {
+  void* array;
   Index row_bytes;
 };
 
@@ -83,18 +87,20 @@ void fill(Named& named, Chunk& x) {
   FIELD(key_dtype), FIELD(keys), FIELD(begin), FIELD(end), FIELD(first_topic), FIELD(topics), FIELD(attention_dim);
   FIELD(per_topic), FIELD(queries), FIELD(score_weight), FIELD(kept);
 }
+void fill(Named& named, Gate& x) { FIELD(gate_down), FIELD(gate_up), FIELD(gate_dim), FIELD(feature_gate); }
 void fill(Named& named, Encoding& x) {
-  FIELD(gate_down), FIELD(gate_up), FIELD(gate_dim), FIELD(feature_gate);
+  fill(named, static_cast<Gate&>(x));
   FIELD(scores), FIELD(attention), FIELD(summary), FIELD(output);
 }
-void fill(Named& named, Upstream& x) {
-  FIELD(attention), FIELD(grad_attention), FIELD(direction), FIELD(alignment), FIELD(expected);
-  FIELD(gate), FIELD(grad_summary);
+void fill(Named& named, GateGradients& x) {
+  FIELD(summary), FIELD(grad_summary), FIELD(grad_logits), FIELD(bottleneck), FIELD(grad_bottleneck), FIELD(grad_output);
 }
+void fill(Named& named, Upstream& x) { FIELD(attention), FIELD(grad_attention); }
 void fill(Named& named, ScoreGradients& x) { FIELD(grad_scores), FIELD(grad_queries), FIELD(grad_score_weight); }
 void fill(Named& named, Block& x) { FIELD(begin), FIELD(end), FIELD(block), FIELD(block_dtype); }
 void fill(Named& named, TopicVectors& x) { FIELD(attention), FIELD(vectors), FIELD(grad_attention), FIELD(grad_values); }
-void fill(Named& named, Target& x) { FIELD(target), FIELD(row_bytes); }
+void fill(Named& named, GradValues& x) { FIELD(grad_values); }
+void fill(Named& named, ByRow& x) { FIELD(array), FIELD(row_bytes); }
 #undef FIELD
 
 // The keywords must be just the fields of these structures.
@@ -111,6 +117,8 @@ std::tuple<Structures...> parse(const py::kwargs& keywords) {
 struct Work : Layout {
   const Kernels& kernels;
   Index pooled = 0;  // the documents before this one are finished
+  Upstream upstream{};
+  std::vector<std::unique_ptr<char[]>> arrays;  // of `upstream`
 
   Work(const Kernels& kernels, const Batch& sizes, const Tokens& tokens) : Layout(sizes, tokens), kernels(kernels) {}
 
@@ -126,11 +134,23 @@ struct Work : Layout {
     if (chunk.first_topic + chunk.topics == batch.topics) pooled = documents_before(chunk.end);
     kernels.encode(batch, chunk, first, pooled, encoding);
   }
-  void align(Upstream upstream) { kernels.align(batch, upstream); }
-  void pool_backward(Upstream upstream, Block block) { kernels.pool_backward(with_uses(), upstream, block); }
+  // The first step of a backward. Those after it take `upstream` from here.
+  void gate_backward(Gate gate, GateGradients gradients, Upstream given) {
+    const Index gated = gate.feature_gate ? batch.width : batch.topics, bytes = batch.dtype == Dtype::float64 ? 8 : 4;
+    const auto wide = [&](Index count) { return arrays.emplace_back(new char[count * bytes]).get(); };
+    upstream = given;
+    upstream.feature_gate = gate.feature_gate;
+    upstream.direction = wide(batch.documents * batch.width);
+    upstream.alignment = wide(batch.tokens * 2);
+    upstream.expected = wide(batch.documents * 3 * 2 * batch.topics);
+    upstream.gate = wide(batch.documents * gated);
+    upstream.grad_summary = wide(batch.documents * gated);
+    kernels.gate_backward(batch, gate, gradients, upstream);
+  }
+  void pool_backward(Block block) { kernels.pool_backward(with_uses(), upstream, block); }
   void score_backward(Chunk chunk, ScoreGradients gradients) { kernels.score_backward(batch, chunk, gradients); }
-  void scatter(Upstream upstream, Block block, Target to) { kernels.scatter(with_uses(), upstream, block, to.target); }
-  void clear_unused(Target array) { kernels.clear_unused(batch, array.target, array.row_bytes); }
+  void scatter(Block block, GradValues to) { kernels.scatter(with_uses(), upstream, block, to.grad_values); }
+  void clear_unused(ByRow rows) { kernels.clear_unused(batch, rows.array, rows.row_bytes); }
   void topic_vectors(TopicVectors call) { kernels.topic_vectors(batch, call); }
   void topic_vectors_backward(TopicVectors call) { kernels.topic_vectors_backward(with_uses(), call); }
 };
@@ -168,7 +188,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("chunk_end", &Work::chunk_end)
       .def("gather", by_keyword(&Work::gather))
       .def("encode", by_keyword(&Work::encode))
-      .def("align", by_keyword(&Work::align))
+      .def("gate_backward", by_keyword(&Work::gate_backward))
       .def("pool_backward", by_keyword(&Work::pool_backward))
       .def("score_backward", by_keyword(&Work::score_backward))
       .def("scatter", by_keyword(&Work::scatter))

@@ -32,7 +32,7 @@ template <class T>
 class CentredQueries {
   const T* const queries;
   const Index topics, attention_dim;
-  const Scratch<T> columns;
+  const Scratch<T> columns;  // for each vector of them: the mid-range, the reach from there, and the reach from 0
 
  public:
   static constexpr int widest_group = 8;
@@ -42,7 +42,7 @@ class CentredQueries {
       : queries(static_cast<const T*>(chunk.queries)),
         topics(chunk.topics),
         attention_dim(chunk.attention_dim),
-        columns(ceil_div(attention_dim, lanes<T>) + widest_group, 2),
+        columns(ceil_div(attention_dim, lanes<T>) + widest_group, 3),
         vectors(ceil_div(attention_dim, lanes<T>)) {
     for (Index column = 0; column < vectors + widest_group; ++column) {
       Vec<T> low = original(0, column), high = low, poison{};
@@ -52,6 +52,7 @@ class CentredQueries {
       }
       columns[column][0] = (high + low) / 2;
       columns[column][1] = max(high - centre(column), centre(column) - low) + poison;
+      columns[column][2] = max(high, -low);
     }
   }
 
@@ -60,6 +61,13 @@ class CentredQueries {
     return exp_in_range<T>(original(topic, column) - centre(column), 2);
   }
   Vec<T> largest_factor(Index column) const { return exp_in_range<T>(columns[column][1], 2); }
+
+  // 1 in the columns whose queries, as they came, are all within the limit, and 0 in the others.
+  Vec<T> small(Index column, T limit) const {
+    Vec<T> exists{};
+    for (Index lane = 0; lane < min(lanes<T>, attention_dim - column * lanes<T>); ++lane) exists[lane] = 1;
+    return columns[column][2] < limit ? exists : Vec<T>{};
+  }
 
   // Whether this many topics of one vector of columns can share a division. Never, if a query is not finite.
   bool column_fits(Index column, int group) const { return all_below<T>(columns[column][1] * T(group), query_budget<T>); }
@@ -80,5 +88,18 @@ class CentredQueries {
     return load(queries + topic * attention_dim + at, attention_dim - at);
   }
 };
+
+// 1 - 2r has an absolute error of one epsilon, however small it is, while a plain tanh has a relative one. That can
+// only show in a column whose queries and keys are both small.
+//
+// Of the columns that are 1 in `suspects`, leaves those where under a quarter of the chunk's keys, key(slot), reach
+// the limit. It reads no more keys than it takes to clear them all.
+template <class T, class Key>
+Vec<T> with_small_keys(Vec<T> suspects, const Chunk& chunk, T limit, const Key& key) {
+  Vec<T> lacking = suspects * T(ceil_div(chunk.end - chunk.begin, 4));
+  for (Index slot = chunk.begin; slot < chunk.end && !all_below<T>(lacking, 1); ++slot)
+    lacking -= abs<T>(key(slot)) < limit ? Vec<T>{} : suspects;
+  return lacking > 0 ? suspects : Vec<T>{};
+}
 
 }  // namespace tae::TAE_INSTRUCTION_SET

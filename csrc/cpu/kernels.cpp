@@ -33,8 +33,8 @@ const Kernels kernels = {
         with_scorer<S>(batch, chunk, static_cast<Wide<S>*>(encoding.scores), encode);
       });
     },
-    [](const Batch& batch, const Upstream& upstream) {
-      with_dtype(batch.dtype, [&](auto value) { align<decltype(value)>(batch, upstream); });
+    [](const Batch& batch, const Gate& gate, const GateGradients& gradients, const Upstream& upstream) {
+      with_dtype(batch.dtype, [&](auto value) { gate_backward<decltype(value)>(batch, gate, gradients, upstream); });
     },
     [](const Batch& batch, const Upstream& upstream, const Block& block) {
       with_dtype(batch.dtype, [&](auto value) { pool_backward<Wide<decltype(value)>>(batch, upstream, block); });

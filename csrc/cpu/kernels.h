@@ -58,28 +58,44 @@ struct Chunk {
   void* kept;
 };
 
-// The gate's weights, and where the forward's results go.
-struct Encoding {
-  const void* gate_down;  // wide, [gate_dim, width] for the feature gate and [gate_dim, topics] for the topic gate
-  const void* gate_up;    // wide, the transposed shape
+// The gate's weights. C is the width for the feature gate, and the number of topics for the topic gate.
+struct Gate {
+  const void* gate_down;  // wide, [gate_dim, C]
+  const void* gate_up;    // wide, [C, gate_dim]
   Index gate_dim;
   bool feature_gate;
+};
+
+// Where the forward's results go.
+struct Encoding : Gate {
   void* scores;     // wide, [slots, topics] with an index. Otherwise it is `attention`, and pooling overwrites it.
   void* attention;  // wide, [positions, topics]
-  void* summary;    // wide, [documents, width or topics]
+  void* summary;    // wide, [documents, C]
   void* output;     // [documents, width]
+};
+
+// The start of a backward: what it is given, and the factors from which torch multiplies out the gate's two gradients.
+struct GateGradients {
+  const void* summary;       // wide, [documents, C], as are the next two
+  const void* grad_summary;  // what comes back to the summary from outside, or null
+  void* grad_logits;
+  void* bottleneck;  // wide, [documents, gate_dim], as is the next
+  void* grad_bottleneck;
+  const void* grad_output;  // [documents, width]
 };
 
 // The gradient of the loss as it reaches the pooling, all wide. docs/kernels.md derives each term.
 struct Upstream {
   const void* attention;       // [positions, topics]: alpha
   const void* grad_attention;  // [positions, topics]: what comes back to alpha from outside, or null
-  const void* direction;       // [documents, width]: dx for the topic gate, du for the feature gate
-  void* alignment;             // [tokens, 2]: p_j = direction . h_j, and the mean m_j of h_j
+  bool feature_gate;
+  // `gate_backward` fills in the rest.
+  void* direction;  // [documents, width]: dx for the topic gate, du for the feature gate
+  void* alignment;  // [tokens, 2]: p_j = direction . h_j, and the mean m_j of h_j
   // [documents, 3, 2, topics]: E_i of p, of m and of `grad_attention`, each as a rounded value and its remainder.
   void* expected;
-  const void* gate;          // [documents, topics]: s. This and the next are null for the feature gate.
-  const void* grad_summary;  // [documents, topics]: dz
+  void* gate;          // [documents, C]: s
+  void* grad_summary;  // [documents, C]: dz
 };
 
 // The gradients that pass through the scores of a chunk. Those of the keys take the place of the keys.
@@ -109,8 +125,7 @@ struct Kernels {
   void (*gather)(const Batch&, const Block&);
   // Scores the chunk, and pools documents [first, last), whose scores it completes. It may overwrite the keys.
   void (*encode)(const Batch&, const Chunk&, Index first, Index last, const Encoding&);
-  // Fills `alignment` and `expected`.
-  void (*align)(const Batch&, const Upstream&);
+  void (*gate_backward)(const Batch&, const Gate&, const GateGradients&, const Upstream&);
   // Writes the scores' gradient to a wide block.
   void (*pool_backward)(const Batch&, const Upstream&, const Block&);
   void (*score_backward)(const Batch&, const Chunk&, const ScoreGradients&);

@@ -4,7 +4,7 @@
 // the sums depend neither on the thread count nor on the padding.
 #pragma once
 
-#include "exponential.h"
+#include "gate.h"
 #include "score.h"
 #include "tokens.h"
 
@@ -13,23 +13,6 @@ namespace tae::TAE_INSTRUCTION_SET {
 // Attention below this counts as 0. It keeps subnormal gradients out of torch's products, where they are slow.
 template <class T>
 constexpr T least_attention = sizeof(T) == 8 ? T(1e-200) : T(1e-25);
-
-// Equation (5) for one document. `opened` has room for whole vectors.
-template <class T>
-void excite(const Encoding& encoding, const T* summary, Index size, T* bottleneck, Vec<T>* opened) {
-  for (Index unit = 0; unit < encoding.gate_dim; ++unit)
-    bottleneck[unit] = max(dot(static_cast<const T*>(encoding.gate_down) + unit * size, summary, size), T(0));
-  for (Index first = 0; first < size; first += lanes<T>) {
-    Vec<T> logits[lanes<T>] = {};
-    for (Index lane = 0; lane < min(lanes<T>, size - first); ++lane) {
-      const T* row = static_cast<const T*>(encoding.gate_up) + (first + lane) * encoding.gate_dim;
-      along<T>(encoding.gate_dim, [&](Index at, Index count) {
-        logits[lane] += load(row + at, count) * load(bottleneck + at, count);
-      });
-    }
-    opened[first / lanes<T>] = sigmoid<T>(sum_each<T>(logits));
-  }
-}
 
 template <class S, class T = Wide<S>>
 class Pooling {

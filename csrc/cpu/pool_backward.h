@@ -1,13 +1,15 @@
-// The backward of the softmax and of the weighted sum. The feature gate is the case s = 1, dz = 0.
+// The backward of the gate, the softmax and the weighted sum. Below the gate, the feature gate is the case s = 1, dz = 0.
 #pragma once
 
-#include "tokens.h"
+#include "gate.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 
 // The quantities that have an expectation, in the order of `Upstream::expected`.
 enum Expected { of_alignment, of_mean, of_outside, expectations };
 
+// Fills `alignment` and `expected`.
+//
 // The expectations are subtracted from values that may be nearly equal to them, as when all tokens share a large
 // component or one has all the attention. So they are summed in double, divided by the sum of the attention as that
 // was rounded, and handed on with what rounding them leaves over.
@@ -64,6 +66,33 @@ void align(const Batch& batch, const Upstream& upstream) {
   });
 }
 
+// The topic gate's ds_i = E_i p needs the alignment, and the feature gate's du is needed by it.
+template <class S, class T = Wide<S>>
+void gate_backward(const Batch& batch, const Gate& gate, const GateGradients& gradients, const Upstream& upstream) {
+  const Index topics = batch.topics, width = batch.width;
+  const int threads = batch.tokens > Segment::capacity ? batch.threads : 1;
+  const auto row = [](void* matrix, Index index, Index size) { return static_cast<T*>(matrix) + index * size; };
+  parallel_for(threads, 0, batch.documents, [&](Index document) {
+    const S* const grad_output = static_cast<const S*>(gradients.grad_output) + document * width;
+    T* const direction = row(upstream.direction, document, width);
+    along<T>(width, [=](Index at, Index count) { store(direction + at, load(grad_output + at, count), count); });
+    if (!gate.feature_gate) return;
+    const T* const summary = static_cast<const T*>(gradients.summary) + document * width;
+    T* const grad_gate = row(gradients.grad_logits, document, width);
+    for (Index at = 0; at < width; ++at) grad_gate[at] = direction[at] * summary[at] * T(topics);
+    excite_backward<T>(gate, gradients, upstream, width, document);
+    const T *opened = row(upstream.gate, document, width), *grad_summary = row(upstream.grad_summary, document, width);
+    for (Index at = 0; at < width; ++at) direction[at] = direction[at] * opened[at] + grad_summary[at] / T(topics);
+  });
+  align<S>(batch, upstream);
+  if (gate.feature_gate) return;
+  parallel_for(threads, 0, batch.documents, [&](Index document) {
+    const T* const grad_gate = row(upstream.expected, (document * expectations + of_alignment) * 2, topics);
+    std::memcpy(row(gradients.grad_logits, document, topics), grad_gate, topics * sizeof(T));
+    excite_backward<T>(gate, gradients, upstream, topics, document);
+  });
+}
+
 // de_ij = alpha_ij (s_i (p_j - E_i p) + dz_i (m_j - E_i m) + G_ij - E_i G), where G is what comes from outside.
 // A slot gets the sum over its tokens.
 template <class T>
@@ -83,7 +112,7 @@ void pool_backward(const Batch& batch, const Upstream& upstream, const Block& to
         };
         const T* alignment = static_cast<const T*>(upstream.alignment) + 2 * use->token;
         Vec<T> excess = beyond(alignment[0], of_alignment);
-        if (upstream.gate)
+        if (!upstream.feature_gate)
           excess = excess * of(upstream.gate, document) + of(upstream.grad_summary, document) * beyond(alignment[1], of_mean);
         if (upstream.grad_attention) excess += beyond(of(upstream.grad_attention, position), of_outside);
         total += of(upstream.attention, position) * excess;
@@ -108,7 +137,7 @@ void scatter(const Batch& batch, const Upstream& upstream, const Block& through_
         along<T>(topics, [&](Index at, Index count) __attribute__((always_inline)) {
           const auto of = [&](const void* matrix) { return load(static_cast<const T*>(matrix) + document * topics + at, count); };
           const Vec<T> alpha = load(attention + at, count);
-          if (upstream.gate) shares += alpha * of(upstream.gate), offsets += alpha * of(upstream.grad_summary);
+          if (!upstream.feature_gate) shares += alpha * of(upstream.gate), offsets += alpha * of(upstream.grad_summary);
           else shares += alpha;
         });
       }

@@ -12,7 +12,7 @@ struct Scorer {
   virtual void operator()(Index begin, Index end) const = 0;
 };
 
-// One tanh for each term: for per-topic weights, and for shared ones whose queries are out of range.
+// One tanh for each term: for per-topic weights, and for shared ones where the factored form would overflow or lose digits.
 template <class S, class T = Wide<S>>
 struct TanhScorer final : Scorer {
   const Batch& batch;
@@ -23,17 +23,20 @@ struct TanhScorer final : Scorer {
 
   void operator()(Index begin, Index end) const override {
     for (Index slot = begin; slot < end; ++slot) {
-      chunk.per_topic && chunk.kept ? score<true>(slot) : score<false>(slot);
-      if (chunk.kept) keep<S>(batch, chunk, slot);
+      const bool keeps_tanh = chunk.per_topic && chunk.kept, direct = keeps_tanh && batch.dtype == chunk.key_dtype;
+      if (direct) score<true>(slot, reinterpret_cast<S*>(kept_of(batch, chunk, slot)));
+      else if (keeps_tanh) score<true>(slot, keys_of<S>(chunk, slot));
+      else score<false>(slot, keys_of<S>(chunk, slot));
+      if (chunk.kept && !direct) keep<S>(batch, chunk, slot);
     }
   }
 
-  template <bool leave_tanh>  // in the place of the keys
-  void score(Index slot) const {
+  template <bool stores_tanh>
+  void score(Index slot, S* tanh_row) const {
     const Index size = chunk.attention_dim, topic_stride = chunk.per_topic ? size : 0, columns = columns_of(chunk);
-    S* key = keys_of<S>(chunk, slot);
+    const S* key = keys_of<S>(chunk, slot);
     T* row = scores + scores_at(batch, slot);
-    for (Index topic = chunk.first_topic; topic < chunk.first_topic + chunk.topics; ++topic, key += topic_stride) {
+    for (Index topic = chunk.first_topic; topic < chunk.first_topic + chunk.topics; ++topic) {
       const T* query = static_cast<const T*>(chunk.queries) + topic * size;
       const T* weight = static_cast<const T*>(chunk.score_weight) + topic * topic_stride;
       Vec<T> total{};
@@ -41,9 +44,10 @@ struct TanhScorer final : Scorer {
         __builtin_prefetch(key + at + columns);
         const Vec<T> t = tanh<T>(load(query + at, count) + load(key + at, count));
         total += load(weight + at, count) * t;
-        if (leave_tanh) store(key + at, t, count);
+        if (stores_tanh) store(tanh_row + at, t, count);
       });
       row[topic] = sum<T>(total);
+      key += topic_stride, tanh_row += topic_stride;
     }
   }
 };
@@ -215,11 +219,31 @@ void with_shared_scorer(const Batch& batch, const Chunk& chunk, const CentredQue
   else with_shared_scorer<S, group / 2>(batch, chunk, queries, scores, body);
 }
 
+// Whether the factored form would spoil the scores. The softmax sees their absolute error, which is about one epsilon
+// times the norm of w. So it takes small arguments, where a plain tanh does better, and large w in the same columns.
+template <class S, class T>
+bool too_fine_to_factor(const Chunk& chunk, const CentredQueries<T>& queries) {
+  constexpr T small = 0.25, large_norm = 32;
+  const auto outweighs = [&](bool look_at_keys) {
+    Vec<T> squares{};
+    for (Index column = 0; column < queries.vectors; ++column) {
+      const Index at = column * lanes<T>, count = chunk.attention_dim - at;
+      const auto key = [&](Index slot) { return load(keys_of<S>(chunk, slot) + at, count); };
+      const Vec<T> suspects = queries.small(column, small), w = load(static_cast<const T*>(chunk.score_weight) + at, count);
+      squares += (look_at_keys ? with_small_keys(suspects, chunk, small, key) : suspects) > 0 ? w * w : Vec<T>{};
+    }
+    return sum<T>(squares) > large_norm * large_norm;
+  };
+  return outweighs(false) && outweighs(true);
+}
+
 // Calls `body` with the fastest scorer that is right for these keys.
 template <class S, class T, class Body>
 void with_scorer(const Batch& batch, const Chunk& chunk, T* scores, Body body) {
-  if (chunk.per_topic) body(TanhScorer<S>(batch, chunk, scores));
-  else with_shared_scorer<S, CentredQueries<T>::widest_group>(batch, chunk, CentredQueries<T>(chunk), scores, body);
+  if (chunk.per_topic) return body(TanhScorer<S>(batch, chunk, scores));
+  const CentredQueries<T> queries(chunk);
+  if (too_fine_to_factor<S>(chunk, queries)) return body(TanhScorer<S>(batch, chunk, scores));
+  with_shared_scorer<S, CentredQueries<T>::widest_group>(batch, chunk, queries, scores, body);
 }
 
 }  // namespace tae::TAE_INSTRUCTION_SET

@@ -201,8 +201,8 @@ class SharedBackward {
   explicit SharedBackward(const ScoreSums<T>& call) : call(call) {
     const CentredQueries<T> queries(chunk);
     for (Index column = 0; column < call.vectors; ++column) {
-      const Form form = queries.column_fits(column, 3) ? by_threes : queries.column_fits(column, 1) ? by_ones : by_tanh;
-      column_at(column) = {queries.centre(column), form};
+      const bool factored = queries.column_fits(column, 1) && !too_fine_to_factor(queries, column);
+      column_at(column) = {queries.centre(column), !factored ? by_tanh : queries.column_fits(column, 3) ? by_threes : by_ones};
       for (Index topic = 0; topic < chunk.topics; ++topic) factors[column][topic] = queries.factor(topic, column);
     }
   }
@@ -215,6 +215,21 @@ class SharedBackward {
   }
 
  private:
+  // dw is a sum of tanh themselves, so it has their relative error.
+  bool too_fine_to_factor(const CentredQueries<T>& queries, Index column) const {
+    constexpr T small = T(1) / 64;
+    const Index at = column * lanes<T>;
+    Vec<T> found{};
+    with_dtype(batch.dtype, [&](auto value) {
+      using Kept = decltype(value);
+      if constexpr (std::is_same_v<Wide<Kept>, T>)
+        found = with_small_keys(queries.small(column, small), chunk, small, [&](Index slot) {
+          return load(reinterpret_cast<const Kept*>(kept_of(batch, chunk, slot)) + at, call.size - at);
+        });
+    });
+    return !all_below<T>(found, 1);
+  }
+
   template <int tile>
   void add_tile(Index first, Index part) const {
     const Index size = call.size, topics = chunk.topics, kept_bytes = element_bytes(batch.dtype);

@@ -83,7 +83,7 @@ class _Batch:
 
     def clear_unused(self, by_row: Tensor) -> None:
         if self.slots < self.rows:
-            self.kernels.clear_unused(target=by_row.data_ptr(), row_bytes=by_row.shape[1] * by_row.itemsize)
+            self.kernels.clear_unused(array=by_row.data_ptr(), row_bytes=by_row.shape[1] * by_row.itemsize)
 
 
 class _Chunks(_Batch):
@@ -99,7 +99,14 @@ class _Chunks(_Batch):
         if dtype != self.wide:
             small, self.key_weight = [tensor.to(self.wide) for tensor in small], self.key_weight.to(self.product)
         self.queries, self.score_weight, self.gate_down, self.gate_up = small
-        self.chunk_slots = min(self.slots, CHUNK_TOKENS * min(self.threads, 8))
+        self.gate = {
+            "gate_down": self.gate_down.data_ptr(),
+            "gate_up": self.gate_up.data_ptr(),
+            "gate_dim": self.gate_down.shape[0],
+            "feature_gate": inputs.feature_gate,
+        }
+        self.by_blocks = self.slots >= products.BLOCK and products.takes_onednn(self.product)
+        self.chunk_slots = products.BLOCK if self.by_blocks else min(self.slots, CHUNK_TOKENS * min(self.threads, 8))
         self.topic_step = max(1, CHUNK_COLUMNS // self.attention_dim) if self.per_topic else topics
         self._buffers: dict[str, Tensor] = {}
 
@@ -117,7 +124,9 @@ class _Chunks(_Batch):
         while end < self.slots:
             begin = end
             last = kept if begin < kept else self.slots
-            end = last if last - begin <= self.chunk_slots else self.kernels.chunk_end(begin, self.chunk_slots)
+            end = min(begin + self.chunk_slots, last)
+            if end < last and not self.by_blocks:
+                end = self.kernels.chunk_end(begin, self.chunk_slots)
             yield begin, end, begin < kept
 
     def topic_ranges(self) -> Iterator[tuple[int, int, slice]]:
@@ -134,6 +143,16 @@ class _Chunks(_Batch):
         states = self.buffer("states", end - begin, self.width, self.product)
         self.kernels.gather(**self.block(states, begin, end))
         return states
+
+    def project(
+        self, rows: Tensor, weight: Tensor, name: str, dtype: torch.dtype, place: Tensor | None = None
+    ) -> Tensor:
+        """`rows @ weight`, where oneDNN leaves a whole block; or else in `place` or in the buffer of this name."""
+        if self.by_blocks and rows.shape[0] == products.BLOCK:
+            return products.onednn_product(rows, weight)
+        place = self.buffer(name, rows.shape[0], weight.shape[1], dtype) if place is None else place
+        products.project(rows, weight, place)
+        return place
 
     def block(self, matrix: Tensor, begin: int, end: int) -> dict[str, Any]:
         return {"begin": begin, "end": end, "block": matrix.data_ptr(), "block_dtype": self.codes[matrix.dtype]}
@@ -164,10 +183,7 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     kept_rows, kept_columns = inputs.kept_shape(training)
     kept = _empty(kept_rows, kept_columns, dtype)
     encoding = {
-        "gate_down": chunks.gate_down.data_ptr(),
-        "gate_up": chunks.gate_up.data_ptr(),
-        "gate_dim": chunks.gate_down.shape[0],
-        "feature_gate": inputs.feature_gate,
+        **chunks.gate,
         "scores": scores.data_ptr(),
         "attention": attention.data_ptr(),
         "summary": summary.data_ptr(),
@@ -179,10 +195,11 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
         states = chunks.states(begin, end)
         for first, count, rows in chunks.topic_ranges():
             key_weight = chunks.key_weight[rows] if chunks.per_topic else chunks.key_weight
-            keys = kept[begin:end] if in_place else chunks.buffer("keys", end - begin, len(key_weight), chunks.product)
-            products.project(states, key_weight.t(), keys)
-            chunk = chunks.chunk(keys, kept if is_kept and not in_place else None, begin, end, first, count)
+            place = kept[begin:end] if in_place else None
+            keys = chunks.project(states, key_weight.t(), "keys", chunks.product, place)
+            chunk = chunks.chunk(keys, kept if is_kept and keys is not place else None, begin, end, first, count)
             chunks.kernels.encode(**chunk, **encoding)
+            del keys  # so that the next product can have their memory
 
     if chunks.slots == 0:
         chunks.kernels.encode(**chunks.chunk(kept, None, 0, 0, 0, topics), **encoding)
@@ -191,85 +208,66 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     return output, Saved(attention, summary, kept)
 
 
-def _addresses(tensors: dict[str, Tensor | None]) -> dict[str, int]:
-    return {name: address(tensor) for name, tensor in tensors.items()}
-
-
-def _gate_backward(
-    chunks: _Chunks, feature_gate: bool, saved: Saved, upstream: Upstream
-) -> tuple[dict[str, Tensor | None], Tensor, Tensor]:
-    """The tensors of the kernels' `Upstream`, filled in, and the gradients of the gate's two weights."""
-    gate_down, gate_up, summary = chunks.gate_down, chunks.gate_up, saved.summary
-    direction = upstream.output.to(chunks.wide)
-    bottleneck = (summary @ gate_down.T).relu_()
-    gate = (bottleneck @ gate_up.T).sigmoid_()
-    expected = summary.new_empty(len(summary), 3, 2, chunks.topics)
-    pooling = {
-        "attention": saved.attention,
-        "grad_attention": upstream.attention,
-        "direction": direction,
-        "alignment": summary.new_empty(chunks.total, 2),
-        "expected": expected,
-        "gate": None,
-        "grad_summary": None,
-    }
-
-    if feature_gate:
-        grad_gate = direction * summary * chunks.topics
-    else:
-        chunks.kernels.align(**_addresses(pooling))
-        grad_gate = expected[:, 0, 0]  # ds_i = E_i p
-    grad_logits = grad_gate * gate * (1 - gate)
-    grad_bottleneck = (grad_logits @ gate_up).masked_fill_(bottleneck <= 0, 0)
-    grad_summary = grad_bottleneck @ gate_down
-    if upstream.summary is not None:
-        grad_summary += upstream.summary
-    if feature_gate:
-        pooling["direction"] = torch.addcmul(grad_summary / chunks.topics, direction, gate)
-        chunks.kernels.align(**_addresses(pooling))
-    else:
-        pooling |= {"gate": gate, "grad_summary": grad_summary}
-    return pooling, grad_bottleneck.T @ summary, grad_logits.T @ bottleneck
+def _gate_backward(chunks: _Chunks, saved: Saved, upstream: Upstream, needs: Needs) -> list[Tensor | None]:
+    """The gradients of the gate's two weights. The kernels hold on to what the pooling's backward needs."""
+    summary = saved.summary
+    grad_logits, bottleneck = torch.empty_like(summary), summary.new_empty(summary.shape[0], chunks.gate["gate_dim"])
+    grad_bottleneck = torch.empty_like(bottleneck)
+    chunks.kernels.gate_backward(
+        **chunks.gate,
+        summary=summary.data_ptr(),
+        attention=saved.attention.data_ptr(),
+        grad_output=upstream.output.data_ptr(),
+        grad_summary=address(upstream.summary),
+        grad_attention=address(upstream.attention),
+        grad_logits=grad_logits.data_ptr(),
+        bottleneck=bottleneck.data_ptr(),
+        grad_bottleneck=grad_bottleneck.data_ptr(),
+    )
+    return [
+        grad_bottleneck.t().mm(summary) if needs.gate_down else None,
+        grad_logits.t().mm(bottleneck) if needs.gate_up else None,
+    ]
 
 
 def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
     chunks = _Chunks(inputs)
-    tensors, *grad_gate = _gate_backward(chunks, inputs.feature_gate, saved, upstream)
+    grad_gate = _gate_backward(chunks, saved, upstream, needs)
     if not needs.scoring:
         return Gradients(None, None, None, None, *grad_gate)
 
-    kernels, pooling, width, dtype = chunks.kernels, _addresses(tensors), chunks.width, chunks.values.dtype
+    kernels, width, dtype = chunks.kernels, chunks.width, chunks.values.dtype
     grad_values = _empty(chunks.rows, width, dtype) if needs.values else None
     grad_key_weight = torch.zeros_like(inputs.key_weight, dtype=chunks.wide) if needs.key_weight else None
     grad_queries, grad_score_weight = torch.zeros_like(chunks.queries), torch.zeros_like(chunks.score_weight)
+    in_place = dtype == chunks.wide and chunks.slots == chunks.rows
     sums = {"grad_queries": grad_queries.data_ptr(), "grad_score_weight": grad_score_weight.data_ptr()}
 
     for begin, end, is_kept in chunks.slot_ranges(saved.kept.shape[0]):
         grad_scores = chunks.buffer("grad_scores", end - begin, chunks.topics, chunks.wide)
-        kernels.pool_backward(**pooling, **chunks.block(grad_scores, begin, end))
+        kernels.pool_backward(**chunks.block(grad_scores, begin, end))
         if needs.key_weight or not is_kept:
             states = chunks.states(begin, end)
-        if grad_values is not None:
-            if dtype == chunks.wide and chunks.slots == chunks.rows:
-                through_keys = grad_values[begin:end]
-            else:
-                through_keys = chunks.buffer("through_keys", end - begin, width, chunks.wide)
+        place = grad_values[begin:end] if grad_values is not None and in_place else None
 
         for first, count, rows in chunks.topic_ranges():
             key_weight = chunks.key_weight[rows] if chunks.per_topic else chunks.key_weight
-            grad_keys = chunks.buffer("keys", end - begin, len(key_weight), chunks.product)
-            if not is_kept:
-                products.project(states, key_weight.T, grad_keys)
+            if is_kept:
+                grad_keys = chunks.buffer("keys", end - begin, key_weight.shape[0], chunks.product)
+            else:
+                grad_keys = chunks.project(states, key_weight.t(), "keys", chunks.product)
             chunk = chunks.chunk(grad_keys, saved.kept if is_kept else None, begin, end, first, count)
             kernels.score_backward(**chunk, **sums, grad_scores=grad_scores.data_ptr())
             if grad_key_weight is not None:
                 products.add_outer(grad_keys, states, grad_key_weight.view(-1, width)[rows])
-            if grad_values is not None:
-                products.project(grad_keys, key_weight, through_keys, add=first > 0)
+            if grad_values is not None and first == 0:
+                through_keys = chunks.project(grad_keys, key_weight, "through_keys", chunks.wide, place)
+            elif grad_values is not None:
+                products.project(grad_keys, key_weight, through_keys, add=True)
 
         if grad_values is not None:
-            target = {"target": grad_values.data_ptr(), "row_bytes": width * dtype.itemsize}
-            kernels.scatter(**pooling, **chunks.block(through_keys, begin, end), **target)
+            kernels.scatter(**chunks.block(through_keys, begin, end), grad_values=grad_values.data_ptr())
+            del through_keys
 
     if grad_values is not None:
         chunks.clear_unused(grad_values)

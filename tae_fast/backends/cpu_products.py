@@ -20,9 +20,12 @@ def onednn_is_faster() -> bool:
     return load_extension("_cpu").is_zen5_or_later() and torch.backends.mkldnn.is_available()
 
 
+def takes_onednn(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and onednn_is_faster() and torch.backends.mkldnn.enabled
+
+
 def _onednn_tokens(tokens: int, dtype: torch.dtype) -> int:
-    wanted = tokens >= STEP and dtype == torch.float32 and onednn_is_faster() and torch.backends.mkldnn.enabled
-    return tokens - tokens % STEP if wanted else 0
+    return tokens - tokens % STEP if tokens >= STEP and takes_onednn(dtype) else 0
 
 
 def _blocks(tokens: int) -> Iterator[slice]:
@@ -47,7 +50,8 @@ def project(rows: Tensor, weight: Tensor, out: Tensor, add: bool = False) -> Non
         for block in _blocks(done):
             _put(onednn_product(rows[block], weight), out[block], add)
         rows, out = rows[done:], out[done:]
-    _addmm(rows, weight, out, add)
+    if rows.shape[0]:
+        _addmm(rows, weight, out, add)
 
 
 def add_outer(left: Tensor, right: Tensor, out: Tensor) -> None:
@@ -58,4 +62,7 @@ def add_outer(left: Tensor, right: Tensor, out: Tensor) -> None:
             out.add_(onednn_product(left[block].T, right[block]))
         else:
             out.add_(onednn_product(right[block].T, left[block]).T)
-    _addmm(left[done:].T, right[done:], out, add=True)
+    if done:
+        left, right = left[done:], right[done:]
+    if left.shape[0]:
+        _addmm(left.t(), right, out, add=True)
