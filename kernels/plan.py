@@ -1,6 +1,6 @@
-"""Everything that the kernels know at compile time: the model's sizes, and the tiles that follow from them.
+"""How the work is divided: `Tiles` holds every size that is a choice, and `Plan` what the kernels compile in.
 
-The batch size and the length are no part of it, so they cause no compiling.
+The numbers of documents and tokens are no part of a plan, so they cause no compiling.
 """
 
 from functools import cache
@@ -8,24 +8,66 @@ from typing import Literal, NamedTuple
 
 Hardware = Literal["ampere", "turing", "amd", "interpreter"]  # "ampere" stands for every later NVIDIA GPU too
 
-WARPS = 8  # of the kernels that hold whole rows, and of the shared scoring
-SWEEP_WARPS = 2  # of the shared scoring's backward: a thread for each column of the keys
+
+class Tiles(NamedTuple):
+    """Powers of two, but for `stages` and the last six. bench/triton_tiles.py times their neighbours on a GPU."""
+
+    # The scoring with shared weights, and its backward, the sweep.
+    tile: int = 32  # the tokens of a program
+    group: int = 32  # its topics
+    pairs: int = 8  # the pairs of columns in a step
+    warps: int = 8  # also of the kernels that hold whole rows
+    sweep_tokens: int = 2  # in a step
+    sweep_warps: int = 2  # a thread has one column of the keys
+
+    # Products on tensor cores. They must fit 99 KB of shared memory on "ampere", and 64 KB elsewhere.
+    block: int = 128
+    depth_bytes: int = 64
+    product_warps: int = 8
+    stages: int = 3
+
+    # Pooling and its backward.
+    span: int = 64  # the fewest tokens worth a program
+    most_parts: int = 128  # the most programs that share a document's tokens, or a row's
+    stride: int = 1  # scales the steps of the kernels that hold whole rows
+
+    # Known to the host alone.
+    few_documents: int = 128  # fewer than these cannot occupy a GPU with one program each
+    longest_of_few: int = 256  # the longest document that one program pools when there are few,
+    longest_of_many: int = 2048  # and when there are many
+    sweep_parts: int = 1024  # the most partial sums of the queries' gradient
+    split_warps: int = 2112  # 16 for each multiprocessor of an H100: dK^T H is split until it has as many
+    chunk_bytes: int = 1 << 27  # the most that is held of per-topic keys, and of their gradient
+
+
+TILES: dict[Hardware, Tiles] = {
+    "ampere": Tiles(),
+    "turing": Tiles(),
+    "amd": Tiles(stages=2),
+    # The interpreter pays for each operation and hardly for its size, so it takes longer steps through the same code.
+    "interpreter": Tiles(
+        tile=128, pairs=32, sweep_tokens=128, sweep_warps=4, depth_bytes=256, span=512, stride=8, longest_of_few=1024
+    ),
+}
 
 
 class Plan(NamedTuple):
-    """Passed as one `constexpr`. Every tile size is a power of two."""
+    """Passed as one `constexpr`."""
 
     width: int  # D
     topics: int  # N
     attention_dim: int  # A
     gate_dim: int  # G
     gated: int  # C: D for the feature gate, N for the topic gate
-    key_dim: int  # K, the keys of one token: A, or N * A with per-topic weights
+    key_dim: int  # K, the keys of one row: A, or N * A with per-topic weights
     per_topic: bool
     feature_gate: bool
     ptx: bool  # whether inline PTX may be used
+    tensor_cores: bool  # whether `tl.dot` gets them for this dtype. If not, torch multiplies.
     tf32: bool
-    span: int  # the fewest tokens worth a program, in the backward and in a long document's pooling
+    warps: int
+    span: int
+    most_parts: int
 
     # Rows of D, N or C values are held whole, padded to these sizes, and a step takes BR of them.
     padded_width: int  # PD
@@ -39,11 +81,12 @@ class Plan(NamedTuple):
     # A program of the forward scores BL tokens for BN topics.
     tile: int  # BL
     group: int  # BN
-    pairs: int  # BP: the pairs of columns in a step of the shared scoring
-    sweep_tokens: int  # BT: the tokens in a step of its backward
+    forward_warps: int
+    pairs: int  # BP
+    sweep_tokens: int  # BT
     sweep_columns: int  # BA
 
-    # Matrix products take [BM, BK] x [BK, BM] at a step.
+    # Matrix products take [BM, BK] x [BK, BM] at a step. The kernels around torch's products take [BM, BM].
     block: int  # BM
     depth: int  # BK
     product_warps: int
@@ -53,43 +96,42 @@ class Plan(NamedTuple):
     sum_columns: int
     key_sum_columns: int
 
+    # A program of the topic vectors takes at least `vector_span` tokens, `vector_tokens` at a step.
+    vector_span: int
+    vector_tokens: int
+    vector_topics: int
+
 
 def _padded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def _product(hardware: Hardware, itemsize: int, tf32: bool) -> tuple[int, int, int, int]:
-    """`block`, `depth`, `product_warps` and `stages`. They fit 99 KB of shared memory on "ampere", else 64 KB."""
-    if hardware == "interpreter":
-        return 256, 256, 4, 1
-    if hardware != "turing" and (itemsize == 2 or tf32):  # tensor cores
-        return 128, 64 // itemsize, 8, 3 if hardware == "ampere" else 2
-    return (32, 4, 4, 1) if itemsize == 8 else (64, 16, 4, 2)
-
-
 @cache
 def make_plan(
     hardware: Hardware,
+    tiles: Tiles,
     itemsize: int,
     width: int,
     topics: int,
-    attention_dim: int,
-    gate_dim: int,
-    per_topic: bool,
-    feature_gate: bool,
-    allow_tf32: bool,
+    attention_dim: int = 1,
+    gate_dim: int = 1,
+    per_topic: bool = False,
+    feature_gate: bool = False,
+    allow_tf32: bool = False,
+    scored: bool = False,
 ) -> Plan:
+    """With `scored`, the plan of a forward that finds its rows scored by an earlier launch."""
     tf32 = allow_tf32 and itemsize == 4 and hardware == "ampere"
-    block, depth, product_warps, stages = _product(hardware, itemsize, tf32)
+    tensor_cores = tf32 or (itemsize == 2 and hardware != "turing")
+    narrowing = 1 if tensor_cores else 4 if itemsize == 8 else 2
+    block = tiles.block if hardware == "interpreter" else tiles.block // narrowing
+    one_topic = per_topic and not scored
     gated = width if feature_gate else topics
-    # The interpreter pays for each operation and hardly for its size, so it takes longer steps through the same code.
-    interpreted = hardware == "interpreter"
-    stride = 8 if interpreted else 1
-    threads = 32 * (product_warps if per_topic else WARPS)
 
     def rows(size: int, registers: int) -> int:
         """As many rows as fit into `registers` of each thread."""
-        return max(1, min(64 * stride, stride * threads * registers * 4 // max(itemsize, 4) // _padded(size)))
+        elements = tiles.stride * 32 * tiles.warps * registers * 4 // max(itemsize, 4)
+        return max(1, min(64 * tiles.stride, elements // _padded(size)))
 
     return Plan(
         width=width,
@@ -101,8 +143,11 @@ def make_plan(
         per_topic=per_topic,
         feature_gate=feature_gate,
         ptx=hardware in ("ampere", "turing"),
+        tensor_cores=tensor_cores,
         tf32=tf32,
-        span=64 * stride,
+        warps=tiles.warps,
+        span=tiles.span,
+        most_parts=tiles.most_parts,
         padded_width=_padded(width),
         padded_topics=_padded(topics),
         padded_gated=_padded(gated),
@@ -110,15 +155,19 @@ def make_plan(
         alignment_rows=min(rows(width, 32), rows(topics, 2)),
         partial_rows=rows(topics, 4),
         gate_rows=min(rows(gated, 16), _padded(gate_dim)),
-        tile=block if per_topic else 32 * stride,
-        group=1 if per_topic else min(_padded(topics), 16 if itemsize == 8 else 32),
-        pairs=8 * stride,
-        sweep_tokens=128 if interpreted else 2,
-        sweep_columns=32 * SWEEP_WARPS * min(stride, 4),
+        tile=block if one_topic else tiles.tile,
+        group=1 if one_topic else min(_padded(topics), tiles.group // 2 if itemsize == 8 else tiles.group),
+        forward_warps=tiles.product_warps if one_topic else tiles.warps,
+        pairs=tiles.pairs,
+        sweep_tokens=tiles.sweep_tokens,
+        sweep_columns=32 * tiles.sweep_warps,
         block=block,
-        depth=depth,
-        product_warps=product_warps,
-        stages=stages,
-        sum_columns=128 * stride,
-        key_sum_columns=1024 * stride**2,
+        depth=tiles.depth_bytes // itemsize,
+        product_warps=tiles.product_warps,
+        stages=tiles.stages if tensor_cores else 1,
+        sum_columns=128 * tiles.stride,
+        key_sum_columns=1024 * tiles.stride**2,
+        vector_span=max(4 * tiles.span, 8 * _padded(topics)),  # so partial sums stay under a quarter of [T, D]
+        vector_tokens=(4 if itemsize == 8 else 32) * tiles.stride,
+        vector_topics=max(16, min(_padded(topics), tiles.group)),
     )

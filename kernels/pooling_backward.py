@@ -1,136 +1,168 @@
-"""From the output's gradient to the scores', through the gate, the weighted sum and the softmax.
+"""From the gradients of the results to that of the scores, through the gate, the weighted sum and the softmax.
 
-With v the gradient of the pooled vector, p_j = v . h_j, m_j = mean(h_j) and r_i = sum_j alpha_ij p_j:
+docs/kernels.md derives it. The scores' gradient needs what each topic expects of three things: a token's alignment,
+its mean, and the gradient that came back to its attention. Those are sums over the whole document, hence two kernels.
+Each has a program for every part of a document.
 
-    topic gate     v = dx                 de_ij = alpha_ij (s_i (p_j - r_i) + dz_i (m_j - z_i)),  ds_i = r_i
-    feature gate   v = dx * s + dz / N    de_ij = alpha_ij (p_j - r_i),                           ds = dx * N z
-
-r is a sum over the whole document, hence two kernels. Each has a program for every `span` tokens of a document.
-
-A topic's de must sum to 0, or what is left over is multiplied by a tanh common to all tokens. So r and z are summed in
-float64 and divided by the sum of the rounded alpha.
+A topic's de must sum to 0, or what is left over is multiplied by a tanh common to all tokens. So expectations are
+summed in float64, divided by the sum of the rounded attention, and subtracted without being rounded first.
 """
+
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from tae_fast.kernels.gate import excite_backward
-from tae_fast.kernels.primitives import load_rows, load_wide, real_tokens, steps
+from tae_fast.kernels.layout import divide, locate, real_tokens, rows_of
+from tae_fast.kernels.primitives import kernel, load_rows, load_wide, steps, sum_parts
 
 
-@triton.jit(do_not_specialize=["length", "span"])
+@kernel
 def alignment_kernel(
-    hidden_ptr: tl.tensor,  # [B, L, D]
-    mask_ptr: tl.tensor,  # [B, L] or None
+    attention_ptr: tl.tensor,  # [T, N]
+    real_ptr: tl.tensor,  # [T] or None
+    offsets_ptr: tl.tensor,  # [B + 1] or None
     gate_down_ptr: tl.tensor,  # [G, C]
     gate_up_ptr: tl.tensor,  # [C, G]
-    weights_ptr: tl.tensor,  # [B, L, N]
     summary_ptr: tl.tensor,  # [B, C]
-    grad_output_ptr: tl.tensor,  # [B, D]
-    grad_pooled_ptr: tl.tensor,  # [B, D] out: v
-    alignments_ptr: tl.tensor,  # [B, L, 2] out: p and m
-    partials_ptr: tl.tensor,  # [B, parts, 3, N] out, float64: each part's sums of alpha, alpha p and alpha m
+    grad_attention_ptr: tl.tensor,  # [T, N] or None
+    grad_summary_ptr: tl.tensor,  # [B, C] or None
+    alignments_ptr: tl.tensor,  # [T, 2] out: p and m
+    partials_ptr: tl.tensor,  # [slots, 4, N] out, float64: a part's sums of alpha times 1, p, m and `grad_attention`
     factors_ptr: tl.tensor,  # [B, C + 2G] out, for the feature gate: see `excite_backward`
-    length: tl.tensor,
-    span: tl.tensor,
+    values_ptr: tl.tensor,  # [R, D]
+    index_ptr: tl.tensor,  # [T] or None
+    grad_output_ptr: tl.tensor,  # [B, D]
+    directions_ptr: tl.tensor,  # [B, D] out
+    documents: tl.tensor,
+    total: tl.tensor,
+    row_count: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    parts = (length - 1) // span + 1
-    document, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
+    slot = tl.program_id(0)
+    document, start, length, part = locate(offsets_ptr, slot, documents, total, plan.span)
+    parts, first, last = divide(length, part, plan.span, plan)
+    if part >= parts:
+        return
     features, topics = tl.arange(0, plan.padded_width), tl.arange(0, plan.padded_topics)
-    offsets, live = document * plan.width + features, features < plan.width
-    grad_pooled = load_wide(grad_output_ptr + offsets, live)  # [PD]
+    places, live = document * plan.width + features, features < plan.width
+    direction = load_wide(grad_output_ptr + places, live)  # [PD]
     if plan.feature_gate:
-        summary = load_wide(summary_ptr + offsets, live)
+        summary = load_wide(summary_ptr + places, live)
         factors_ptr += document * (plan.gated + 2 * plan.gate_dim)
         gate, grad_summary = excite_backward(
-            summary, grad_pooled * summary * plan.topics, gate_down_ptr, gate_up_ptr, factors_ptr, part == 0, plan
+            summary, direction * summary * plan.topics, gate_down_ptr, gate_up_ptr, factors_ptr, part == 0, plan
         )
-        grad_pooled = grad_pooled * gate + grad_summary / plan.topics
+        if grad_summary_ptr is not None:
+            grad_summary += load_wide(grad_summary_ptr + places, live)
+        direction = direction * gate + grad_summary / plan.topics
     if part == 0:
-        tl.store(grad_pooled_ptr + offsets, grad_pooled, live)
+        tl.store(directions_ptr + places, direction, live)
 
-    totals = tl.full([plan.alignment_rows, plan.padded_topics], 0, tl.float64)
-    aligned, moments = totals, totals
-    stop = tl.minimum(part * span + span, length)
-    for first in steps(part * span, stop, plan.alignment_rows):
-        positions = first + tl.arange(0, plan.alignment_rows)
-        tokens = document * length + positions
-        real = real_tokens(mask_ptr, tokens, positions < stop)
-        hidden = load_rows(hidden_ptr, tokens, real, plan.width, plan.padded_width)  # [BR, PD]
-        weights = load_rows(weights_ptr, tokens, real, plan.topics, plan.padded_topics).to(tl.float64)  # [BR, PN]
-        alignment = tl.sum(hidden * grad_pooled[None, :], 1)  # [BR]
-        tl.store(alignments_ptr + 2 * tokens, alignment, real)
-        totals += weights
-        aligned += weights * alignment[:, None]
+    mass = tl.full([plan.alignment_rows, plan.padded_topics], 0, tl.float64)
+    of_alignments, of_means, of_upstream = mass, mass, mass
+    within = tl.arange(0, plan.alignment_rows)
+    for position in steps(first, last, plan.alignment_rows):
+        tokens = start + position + within
+        rows, real = rows_of(real_ptr, index_ptr, tokens, within < last - position, row_count)
+        values = load_rows(values_ptr, rows, real, plan.width, plan.padded_width)  # [BR, PD]
+        attention = load_rows(attention_ptr, tokens, real, plan.topics, plan.padded_topics).to(tl.float64)  # [BR, PN]
+        alignments = tl.sum(values * direction[None, :], 1)  # [BR]
+        tl.store(alignments_ptr + 2 * tokens, alignments, real)
+        mass += attention
+        of_alignments += attention * alignments[:, None]
         if not plan.feature_gate:
-            means = tl.sum(hidden, 1) / plan.width
+            means = tl.sum(values, 1) / plan.width
             tl.store(alignments_ptr + 2 * tokens + 1, means, real)
-            moments += weights * means[:, None]
-    partial_ptrs = partials_ptr + (document * parts + part) * 3 * plan.topics + topics
-    tl.store(partial_ptrs, tl.sum(totals, 0), topics < plan.topics)
-    tl.store(partial_ptrs + plan.topics, tl.sum(aligned, 0), topics < plan.topics)
+            of_means += attention * means[:, None]
+        if grad_attention_ptr is not None:
+            of_upstream += attention * load_rows(grad_attention_ptr, tokens, real, plan.topics, plan.padded_topics)
+    partial_ptrs = partials_ptr + slot.to(tl.int64) * 4 * plan.topics + topics
+    tl.store(partial_ptrs, tl.sum(mass, 0), topics < plan.topics)
+    tl.store(partial_ptrs + plan.topics, tl.sum(of_alignments, 0), topics < plan.topics)
     if not plan.feature_gate:
-        tl.store(partial_ptrs + 2 * plan.topics, tl.sum(moments, 0), topics < plan.topics)
+        tl.store(partial_ptrs + 2 * plan.topics, tl.sum(of_means, 0), topics < plan.topics)
+    if grad_attention_ptr is not None:
+        tl.store(partial_ptrs + 3 * plan.topics, tl.sum(of_upstream, 0), topics < plan.topics)
 
 
 @triton.jit
-def _sum_over_parts(partials_ptr: tl.tensor, parts: tl.tensor, which: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
-    """One of a document's three sums, [PN]."""
-    total = tl.full([plan.padded_topics], 0, tl.float64)
-    for start in steps(0, parts, plan.partial_rows):
-        rows = start + tl.arange(0, plan.partial_rows)
-        total += tl.sum(load_rows(partials_ptr, 3 * rows + which, rows < parts, plan.topics, plan.padded_topics), 0)
-    return total
+def _expected(
+    partials_ptr: tl.tensor, parts: tl.tensor, mass: tl.tensor, wide: tl.constexpr, plan: tl.constexpr
+) -> tuple[Any, Any]:
+    """An expectation rounded to `wide`, and what the rounding lost: twice [PN].
+
+    Under a peaked softmax the expectation all but equals one token's own term, and their difference is in that rest.
+    """
+    exact = sum_parts(partials_ptr, parts, 4 * plan.topics, plan.topics, plan.padded_topics, plan.partial_rows) / mass
+    rounded = exact.to(wide)
+    return rounded, (exact - rounded).to(wide)
 
 
-@triton.jit(do_not_specialize=["length", "span"])
+@kernel
 def softmax_backward_kernel(
-    mask_ptr: tl.tensor,
+    attention_ptr: tl.tensor,
+    real_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
     gate_down_ptr: tl.tensor,
     gate_up_ptr: tl.tensor,
-    weights_ptr: tl.tensor,
     summary_ptr: tl.tensor,
+    grad_attention_ptr: tl.tensor,
+    grad_summary_ptr: tl.tensor,
     alignments_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     factors_ptr: tl.tensor,  # out, for the topic gate
-    grad_scores_ptr: tl.tensor,  # [B, L, N] out, 0 at padding; or None
-    shares_ptr: tl.tensor,  # [B, L, 2] out at real tokens, or None: pooling's part of dh_j is shares_j . (v, 1)
-    length: tl.tensor,
-    span: tl.tensor,
+    grad_scores_ptr: tl.tensor,  # [T, N] out, 0 at padding
+    shares_ptr: tl.tensor,  # [T, 2] out at real tokens: the pooling's part of dh_j is shares_j . (direction, 1)
+    owners_ptr: tl.tensor,  # [T] out at real tokens, int32: each token's document
+    documents: tl.tensor,
+    total: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    parts = (length - 1) // span + 1
-    document, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
+    slot = tl.program_id(0)
+    document, start, length, part = locate(offsets_ptr, slot, documents, total, plan.span)
+    parts, first, last = divide(length, part, plan.span, plan)
+    if part >= parts:
+        return
+    wide: tl.constexpr = attention_ptr.dtype.element_ty
     topics = tl.arange(0, plan.padded_topics)
-    partials_ptr += document * parts * 3 * plan.topics
-    total = _sum_over_parts(partials_ptr, parts, 0, plan)
-    total = tl.where(total == 0, 1, total)  # a document of padding
-    expected = (_sum_over_parts(partials_ptr, parts, 1, plan) / total).to(weights_ptr.dtype.element_ty)  # r
+    live = topics < plan.topics
+    partials_ptr += (slot - part).to(tl.int64) * 4 * plan.topics
+    mass = sum_parts(partials_ptr, parts, 4 * plan.topics, plan.topics, plan.padded_topics, plan.partial_rows)
+    mass = tl.where(mass == 0, 1, mass)  # a document without a real token
+    expected, rest = _expected(partials_ptr + plan.topics, parts, mass, wide, plan)
     if not plan.feature_gate:
-        expected_mean = (_sum_over_parts(partials_ptr, parts, 2, plan) / total).to(expected.dtype)  # z
-        summary = load_wide(summary_ptr + document * plan.topics + topics, topics < plan.topics)
+        expected_mean, rest_of_mean = _expected(partials_ptr + 2 * plan.topics, parts, mass, wide, plan)
+        summary = load_wide(summary_ptr + document * plan.topics + topics, live)
         factors_ptr += document * (plan.gated + 2 * plan.gate_dim)
         gate, grad_summary = excite_backward(
             summary, expected, gate_down_ptr, gate_up_ptr, factors_ptr, part == 0, plan
         )
+        if grad_summary_ptr is not None:
+            grad_summary += load_wide(grad_summary_ptr + document * plan.topics + topics, live)
+        rest = gate * rest + grad_summary * rest_of_mean
+    if grad_attention_ptr is not None:
+        expected_upstream, rest_of_upstream = _expected(partials_ptr + 3 * plan.topics, parts, mass, wide, plan)
+        rest += rest_of_upstream
 
-    if grad_scores_ptr is not None:
-        stop = tl.minimum(part * span + span, length)
-        for first in steps(part * span, stop, plan.partial_rows):
-            positions = first + tl.arange(0, plan.partial_rows)
-            tokens, inside = document * length + positions, positions < stop
-            real = real_tokens(mask_ptr, tokens, inside)
-            weights = load_rows(weights_ptr, tokens, real, plan.topics, plan.padded_topics)  # [BR, PN]
-            centred = load_wide(alignments_ptr + 2 * tokens, real)[:, None] - expected[None, :]
-            if not plan.feature_gate:
-                means = load_wide(alignments_ptr + 2 * tokens + 1, real)
-                centred = gate[None, :] * centred + grad_summary[None, :] * (means[:, None] - expected_mean[None, :])
-            offsets = tokens[:, None] * plan.topics + topics[None, :]
-            grad_scores = tl.where(real[:, None], weights * centred, 0)
-            tl.store(grad_scores_ptr + offsets, grad_scores, inside[:, None] & (topics[None, :] < plan.topics))
-            if shares_ptr is not None:
-                if not plan.feature_gate:
-                    tl.store(shares_ptr + 2 * tokens + 1, tl.sum(weights * grad_summary[None, :], 1) / plan.width, real)
-                    weights *= gate[None, :]
-                tl.store(shares_ptr + 2 * tokens, tl.sum(weights, 1), real)
+    within = tl.arange(0, plan.partial_rows)
+    for position in steps(first, last, plan.partial_rows):
+        tokens, inside = start + position + within, within < last - position
+        real = real_tokens(real_ptr, tokens, inside)
+        attention = load_rows(attention_ptr, tokens, real, plan.topics, plan.padded_topics)  # [BR, PN]
+        centred = load_wide(alignments_ptr + 2 * tokens, real)[:, None] - expected[None, :]
+        if not plan.feature_gate:
+            means = load_wide(alignments_ptr + 2 * tokens + 1, real)
+            centred = gate[None, :] * centred + grad_summary[None, :] * (means[:, None] - expected_mean[None, :])
+        if grad_attention_ptr is not None:
+            upstream = load_rows(grad_attention_ptr, tokens, real, plan.topics, plan.padded_topics)
+            centred += upstream - expected_upstream[None, :]
+        grad_scores = tl.where(real[:, None], attention * (centred - rest[None, :]), 0)
+        places = tokens[:, None] * plan.topics + topics[None, :]
+        tl.store(grad_scores_ptr + places, grad_scores, inside[:, None] & live[None, :])
+        if not plan.feature_gate:
+            tl.store(shares_ptr + 2 * tokens + 1, tl.sum(attention * grad_summary[None, :], 1) / plan.width, real)
+            attention *= gate[None, :]
+        tl.store(shares_ptr + 2 * tokens, tl.sum(attention, 1), real)
+        tl.store(owners_ptr + tokens, document, real)

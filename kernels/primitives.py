@@ -1,9 +1,10 @@
-"""What the kernels share: masks, loads, arithmetic, and every difference between a GPU and the interpreter.
+"""What the kernels share: loads, arithmetic, tickets, and every difference between a GPU and the interpreter.
 
-A token is named by its row `b * L + j`, in 64 bits. "Wide" is the accumulation dtype: float32, or float64 for float64.
+"Wide" is the accumulation dtype: float32, or float64 for float64. Rows and tokens are numbered in 64 bits.
 """
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
@@ -12,8 +13,11 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 TWO_LOG2_E = tl.constexpr(2.8853900817779268)
 
-# Up to this |q|, a product of two denominators between exp(-2|q|) and 1 + exp(2|q|) is a normal float32.
-SAFE_QUERY = tl.constexpr(20.0)
+
+def kernel(function: Callable[..., None]) -> Any:
+    """A kernel takes pointers, then numbers, then its plan. No number's value is compiled in."""
+    names = inspect.signature(function).parameters
+    return triton.jit(function, do_not_specialize=[name for name in names if not name.endswith(("_ptr", "plan"))])
 
 
 def _interpreted_steps(start: Any, stop: Any, step: Any) -> Iterator[Any]:
@@ -29,10 +33,10 @@ steps = _interpreted_steps if INTERPRETED else tl.range
 @triton.jit
 def load_wide(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Zero where not `live`, whatever the memory holds."""
-    values = tl.load(pointers, live, other=0.0)
-    if values.dtype != tl.float64:
-        values = values.to(tl.float32)
-    return values
+    loaded = tl.load(pointers, live, other=0.0)
+    if loaded.dtype != tl.float64:
+        loaded = loaded.to(tl.float32)
+    return loaded
 
 
 @triton.jit
@@ -42,26 +46,6 @@ def load_rows(
     """Whole rows of a matrix with `size` columns: [rows, padded], wide."""
     columns = tl.arange(0, padded)[None, :]
     return load_wide(matrix_ptr + rows[:, None] * size + columns, live[:, None] & (columns < size))
-
-
-@triton.jit
-def real_tokens(mask_ptr: tl.tensor, tokens: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Which of `tokens` are `inside` and no padding."""
-    real = inside
-    if mask_ptr is not None:
-        if mask_ptr.dtype.element_ty.is_floating():
-            real = load_wide(mask_ptr + tokens, inside) != 0
-        else:
-            real = tl.load(mask_ptr + tokens, inside, other=0) != 0
-    return real
-
-
-@triton.jit
-def real_extent(mask_ptr: tl.tensor, start: tl.tensor, stop: tl.tensor, size: tl.constexpr) -> tuple[Any, Any]:
-    """The least range of offsets from `start` that holds the real ones among `size` tokens, none past `stop`."""
-    offsets = tl.arange(0, size)
-    real = real_tokens(mask_ptr, start + offsets, start + offsets < stop)
-    return tl.min(tl.where(real, offsets, size)), tl.max(tl.where(real, offsets + 1, 0))
 
 
 @triton.jit
@@ -77,12 +61,34 @@ def arrives_last(ticket_ptr: tl.tensor, programs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_or_add(pointers: tl.tensor, values: tl.tensor, live: tl.tensor, add: tl.tensor) -> None:
+def sum_parts(
+    partials_ptr: tl.tensor,
+    parts: tl.tensor,
+    stride: tl.constexpr,
+    size: tl.constexpr,
+    padded: tl.constexpr,
+    step: tl.constexpr,
+) -> tl.tensor:
+    """The sum of `parts` vectors of `size` that lie `stride` apart, in the order of their places: [padded].
+
+    Other programs of this launch may have stored them. ".cg" reads from L2, the cache that all multiprocessors share.
+    """
+    columns = tl.arange(0, padded)[None, :]
+    total = tl.full([padded], 0, partials_ptr.dtype.element_ty)
+    for first in steps(0, parts, step):
+        places = first + tl.arange(0, step)[:, None]
+        live = (places < parts) & (columns < size)
+        total += tl.sum(tl.load(partials_ptr + places * stride + columns, live, other=0.0, cache_modifier=".cg"), 0)
+    return total
+
+
+@triton.jit
+def store_or_add(pointers: tl.tensor, terms: tl.tensor, live: tl.tensor, add: tl.tensor) -> None:
     """For memory that no other program of the launch touches."""
     if add:
-        values += tl.load(pointers, live, other=0.0).to(values.dtype)
+        terms += tl.load(pointers, live, other=0.0).to(terms.dtype)
         tl.debug_barrier()  # the thread that loads an element need not be the one that stores it
-    tl.store(pointers, values, live)
+    tl.store(pointers, terms, live)
 
 
 @triton.jit
@@ -102,11 +108,15 @@ def reciprocal(x: tl.tensor, plan: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor, dtype: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
-    """Of a wide `x`, as accurate as the inputs' `dtype` needs. The hardware's tanh has the 11 bits of float16."""
-    if plan.ptx and dtype.primitive_bitwidth == 16:
+    """Of a wide `x`, with a relative error that suits the inputs' `dtype`, however small `x` is."""
+    if plan.ptx and dtype.primitive_bitwidth == 16:  # PTX promises a relative error of 2^-11, which is float16's
         result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
-        result = 1 - 2 * reciprocal(1 + exp_twice(x), plan)
+        # The exponential's form errs by an epsilon of 1. Near 0 Taylor's series takes over, as far as it is as good.
+        reach: tl.constexpr = 2.0**-12 if x.dtype == tl.float64 else 2.0**-4
+        square = x * x
+        series = x + x * square * (square * (square * (-17 / 315) + 2 / 15) - 1 / 3)
+        result = tl.where(square < reach, series, 1 - 2 * reciprocal(1 + exp_twice(x), plan))
     return result
 
 
@@ -127,11 +137,7 @@ def wide_zeros(
 
 @triton.jit
 def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    """`total + left @ right`, with `total` wide and the factors in the inputs' dtype."""
+    """`total + left @ right`, with `total` in float32."""
     if INTERPRETED:  # it would multiply bfloat16's bit patterns
         left, right = left.to(total.dtype), right.to(total.dtype)
-    if plan.depth < 16:  # float64, whose `tl.dot` Triton 3.6 cannot compile beside a mask of bytes
-        total += tl.sum(tl.trans(left)[:, :, None] * right[:, None, :], 0)
-    else:
-        total = tl.dot(left, right, total, input_precision="tf32" if plan.tf32 else "ieee", out_dtype=total.dtype)
-    return total
+    return tl.dot(left, right, total, input_precision="tf32" if plan.tf32 else "ieee", out_dtype=total.dtype)

@@ -1,22 +1,30 @@
-"""Equation (2) for one tile of tokens and one group of topics."""
+"""Equation (2) for one tile of rows and one group of topics."""
 
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from tae_fast.kernels.primitives import SAFE_QUERY, add_product, exp_twice, load_wide, reciprocal, tanh, wide_zeros
+from tae_fast.kernels.layout import real_tokens
+from tae_fast.kernels.primitives import add_product, exp_twice, kernel, load_wide, reciprocal, tanh, wide_zeros
+
+# Up to this |q|, a product of two denominators between exp(-2|q|) and 1 + exp(2|q|) is a normal float32.
+LARGEST_QUERY = tl.constexpr(20.0)
+# The factored tanh errs by an epsilon of 1. In a column with a query this large, so nearly does any other.
+SMALLEST_QUERY = tl.constexpr(0.125)
 
 
 @triton.jit
-def _largest_query(queries_ptr: tl.tensor, topics: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    largest = wide_zeros(queries_ptr, plan.group, 128)
-    for start in range(0, plan.attention_dim, 128):
-        columns = start + tl.arange(0, 128)[None, :]
-        live = (topics[:, None] < plan.topics) & (columns < plan.attention_dim)
-        queries = load_wide(queries_ptr + topics[:, None] * plan.attention_dim + columns, live)
-        largest = tl.maximum(largest, tl.abs(queries))  # a NaN may be missed: it reaches the scores on either path
-    return tl.max(largest)
+def unfactorable(queries_ptr: tl.tensor, columns: tl.tensor, size: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
+    """1 in those of `size` columns whose largest query is out of the factored form's range, and otherwise 0."""
+    live = columns < plan.attention_dim
+    largest = wide_zeros(queries_ptr, size)
+    for first in range(0, plan.topics, plan.group):
+        topics = first + tl.arange(0, plan.group)[:, None]
+        query_ptrs = queries_ptr + topics * plan.attention_dim + columns[None, :]
+        queries = load_wide(query_ptrs, (topics < plan.topics) & live[None, :])
+        largest = tl.maximum(largest, tl.max(tl.abs(queries), 0))  # may miss a NaN, which either form passes on
+    return (live & ((largest < SMALLEST_QUERY) | (largest > LARGEST_QUERY))).to(tl.int32)
 
 
 @triton.jit
@@ -52,25 +60,28 @@ def _fraction(queries: tl.tensor, keys: tl.tensor, score_weight: tl.tensor) -> t
 
 
 @triton.jit
-def shared_scores(
+def _shared_scores(
     queries_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     score_weight_ptr: tl.tensor,
     topics: tl.tensor,  # [BN]
-    tokens: tl.tensor,  # [BL]
+    rows: tl.tensor,  # [BL]
     real: tl.tensor,  # [BL]
     plan: tl.constexpr,
 ) -> tl.tensor:
     """[BN, BL], up to a constant for each topic: the path depends on the queries alone, so all tiles agree on it.
 
-    Triton spreads a tile's last axes over the threads. Each thread so has one token and one pair of columns for all BN
+    Triton spreads a tile's last axes over the threads. Each thread so has one row and one pair of columns for all BN
     topics, and the loops sum nothing across threads.
     """
     query_rows = queries_ptr + topics * plan.attention_dim
-    key_rows = keys_ptr + tokens * plan.attention_dim
+    key_rows = keys_ptr + rows * plan.attention_dim
     live = topics < plan.topics
+    unfit = tl.full([256], 0, tl.int32)
+    for start in range(0, plan.attention_dim, 256):
+        unfit |= unfactorable(queries_ptr, start + tl.arange(0, 256), 256, plan)
     terms = wide_zeros(keys_ptr, plan.group, plan.tile, plan.pairs)
-    if _largest_query(queries_ptr, topics, plan) <= SAFE_QUERY:
+    if tl.max(unfit) == 0:
         for start in range(0, plan.attention_dim, 2 * plan.pairs):
             queries, keys, weight = _load_columns(query_rows, key_rows, score_weight_ptr, live, real, start, plan)
             left, below_left = _fraction(queries, keys, -2 * weight)
@@ -112,22 +123,68 @@ def row_products(
 
 
 @triton.jit
-def per_topic_scores(
-    hidden_ptr: tl.tensor,
+def _per_topic_scores(
+    values_ptr: tl.tensor,
     queries_ptr: tl.tensor,
-    key_weight_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
     score_weight_ptr: tl.tensor,
     topic: tl.tensor,
-    tokens: tl.tensor,  # [BL]
+    rows: tl.tensor,  # [BL]
     real: tl.tensor,  # [BL]
     plan: tl.constexpr,
 ) -> tl.tensor:
     """[1, BL]."""
-    scores = wide_zeros(hidden_ptr, plan.tile)
+    scores = wide_zeros(values_ptr, plan.tile)
     for start in range(0, plan.attention_dim, plan.block):
         own = start + tl.arange(0, plan.block)
         columns, live = topic * plan.attention_dim + own, own < plan.attention_dim
-        keys = row_products(hidden_ptr, tokens, real, key_weight_ptr, columns, live, plan)  # [BL, BM]
-        activation = tanh(keys + load_wide(queries_ptr + columns, live)[None, :], hidden_ptr.dtype.element_ty, plan)
+        if plan.tensor_cores:
+            keys = row_products(values_ptr, rows, real, keys_ptr, columns, live, plan)  # [BL, BM]
+        else:
+            keys = load_wide(keys_ptr + rows[:, None] * plan.key_dim + columns[None, :], real[:, None] & live[None, :])
+        activation = tanh(keys + load_wide(queries_ptr + columns, live)[None, :], values_ptr.dtype.element_ty, plan)
         scores += tl.sum(activation * load_wide(score_weight_ptr + columns, live)[None, :], 1)
     return scores[None, :]
+
+
+@triton.jit
+def score(
+    values_ptr: tl.tensor,
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,  # [R, K]; but with per-topic weights on tensor cores W3, [K, D], which makes the keys here
+    score_weight_ptr: tl.tensor,
+    group: tl.tensor,
+    rows: tl.tensor,  # [BL]
+    real: tl.tensor,  # [BL]
+    plan: tl.constexpr,
+) -> tl.tensor:
+    """[BN, BL]."""
+    if plan.per_topic:
+        scores = _per_topic_scores(values_ptr, queries_ptr, keys_ptr, score_weight_ptr, group, rows, real, plan)
+    else:
+        topics = group * plan.group + tl.arange(0, plan.group)
+        scores = _shared_scores(queries_ptr, keys_ptr, score_weight_ptr, topics, rows, real, plan)
+    return scores
+
+
+@kernel
+def row_scores_kernel(
+    values_ptr: tl.tensor,  # [R, D]
+    real_ptr: tl.tensor,  # [R] or None
+    queries_ptr: tl.tensor,  # [N, A]
+    keys_ptr: tl.tensor,  # see `score`. Its keys are those of the rows from `start` on.
+    score_weight_ptr: tl.tensor,  # [A] or [N, A]
+    scores_ptr: tl.tensor,  # [R, N] out, at real rows
+    start: tl.tensor,
+    stop: tl.tensor,
+    plan: tl.constexpr,
+) -> None:
+    """Scores the rows `start` to `stop` ahead of the forward: a program for each tile of rows and group of topics."""
+    groups: tl.constexpr = (plan.topics - 1) // plan.group + 1
+    tile, group = (tl.program_id(0) // groups).to(tl.int64), tl.program_id(0) % groups
+    places = tile * plan.tile + tl.arange(0, plan.tile)
+    rows, topics = start + places, group * plan.group + tl.arange(0, plan.group)[:, None]
+    real = real_tokens(real_ptr, rows, rows < stop)
+    values_ptr += start.to(tl.int64) * plan.width
+    scores = score(values_ptr, queries_ptr, keys_ptr, score_weight_ptr, group, places, real, plan)
+    tl.store(scores_ptr + rows[None, :] * plan.topics + topics, scores, (topics < plan.topics) & real[None, :])

@@ -1,9 +1,7 @@
-"""From the scores' gradient to those of the keys, the queries and w1, with tanh computed again.
+"""From the gradient of the rows' scores to those of the keys, the queries and w1, with tanh computed again.
 
-    dw = sum_ij de_ij tanh(q_i + k_j)        d(q_i + k_j) = de_ij w (1 - tanh(q_i + k_j)^2)
-
-From here on documents play no part: the tokens are one list. A gradient whose pointer is None is not computed, and
-the keys' gradient is written at real tokens only.
+From here on documents play no part: the rows are one list. The keys' gradient is written at real rows only, and not
+at all if its pointer is None.
 """
 
 from typing import Any
@@ -11,24 +9,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tae_fast.kernels.primitives import (
-    SAFE_QUERY,
-    exp_twice,
-    load_wide,
-    real_extent,
-    real_tokens,
-    reciprocal,
-    steps,
-    store_or_add,
-    tanh,
-    wide_zeros,
-)
-from tae_fast.kernels.scoring import row_products
+from tae_fast.kernels.layout import real_extent, real_tokens
+from tae_fast.kernels.primitives import exp_twice, kernel, load_wide, reciprocal, steps, store_or_add, tanh, wide_zeros
+from tae_fast.kernels.scoring import row_products, unfactorable
 
 
 @triton.jit
 def _sweep(
-    mask_ptr: tl.tensor,
+    real_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     grad_scores_ptr: tl.tensor,
     grad_keys_ptr: tl.tensor,
@@ -38,13 +26,13 @@ def _sweep(
     columns: tl.tensor,  # [BA]
     part: tl.tensor,
     parts: tl.tensor,
-    count: tl.tensor,
+    row_count: tl.tensor,
     factored: tl.constexpr,
     plan: tl.constexpr,
 ) -> tuple[Any, Any]:
-    """One group of topics over this part's tokens: the gradients of the queries, [BN, BA], and of w1, [BA].
+    """One group of topics over this part's rows: the gradients of the queries, [BN, BA], and of w1, [BA].
 
-    Each thread has one column for all BN topics and BT tokens, so no sum crosses threads. One division for each term
+    Each thread has one column for all BN topics and BT rows, so no sum crosses threads. One division for each term
     keeps pace with the seven other instructions, and sharing it would add to those.
     """
     topics = first_topic + tl.arange(0, plan.group)[None, :]
@@ -52,17 +40,17 @@ def _sweep(
     grad_score_weight = wide_zeros(keys_ptr, plan.sweep_columns)
     if factored:
         queries = exp_twice(queries)
-    for start in steps(part * plan.span, count, parts * plan.span):
-        first, last = real_extent(mask_ptr, start, count, plan.span)
+    for start in steps(part * plan.span, row_count, parts * plan.span):
+        first, last = real_extent(real_ptr, start, row_count, plan.span)
         for step in steps(first, last, plan.sweep_tokens):
             within = step + tl.arange(0, plan.sweep_tokens)[:, None]
-            tokens = start + within  # [BT, 1]
-            real = real_tokens(mask_ptr, tokens, within < last)
-            offsets = tokens * plan.attention_dim + columns[None, :]  # [BT, BA]
+            rows = start + within  # [BT, 1]
+            real = real_tokens(real_ptr, rows, within < last)
+            places = rows * plan.attention_dim + columns[None, :]  # [BT, BA]
             live = real & (columns[None, :] < plan.attention_dim)
-            keys = load_wide(keys_ptr + offsets, live)
-            grad_scores = load_wide(grad_scores_ptr + tokens * plan.topics + topics, real & (topics < plan.topics))
-            if factored:  # where exp(2k) overflows or vanishes, a safe query leaves tanh at +-1 anyway
+            keys = load_wide(keys_ptr + places, live)
+            grad_scores = load_wide(grad_scores_ptr + rows * plan.topics + topics, real & (topics < plan.topics))
+            if factored:  # where exp(2k) overflows or vanishes, a query in range leaves tanh at +-1 anyway
                 activation = 1 - 2 * reciprocal(1 + queries[None, :, :] * exp_twice(keys)[:, None, :], plan)
             else:
                 activation = tanh(queries[None, :, :] + keys[:, None, :], keys_ptr.dtype.element_ty, plan)
@@ -73,63 +61,61 @@ def _sweep(
             if grad_keys_ptr is not None:
                 grad_keys = tl.sum(grad_sums, 1) * score_weight[None, :]
                 if plan.topics > plan.group:
-                    store_or_add(grad_keys_ptr + offsets, grad_keys, live, first_topic > 0)
+                    store_or_add(grad_keys_ptr + places, grad_keys, live, first_topic > 0)
                 else:
-                    tl.store(grad_keys_ptr + offsets, grad_keys, live)
+                    tl.store(grad_keys_ptr + places, grad_keys, live)
     return grad_queries * score_weight[None, :], grad_score_weight
 
 
-@triton.jit(do_not_specialize=["count"])
+@kernel
 def shared_backward_kernel(
-    mask_ptr: tl.tensor,  # [count] or None
     queries_ptr: tl.tensor,  # [N, A]
-    keys_ptr: tl.tensor,  # [count, A]
+    real_ptr: tl.tensor,  # [R] or None
+    keys_ptr: tl.tensor,  # [R, A]
     score_weight_ptr: tl.tensor,  # [A]
-    grad_scores_ptr: tl.tensor,  # [count, N]
-    grad_keys_ptr: tl.tensor,  # [count, A] out
+    grad_scores_ptr: tl.tensor,  # [R, N]
+    grad_keys_ptr: tl.tensor,  # [R, A] out
     query_partials_ptr: tl.tensor,  # [parts, N, A] out
     score_partials_ptr: tl.tensor,  # [parts, A] out
-    count: tl.tensor,  # B * L
+    row_count: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    """A program for each part of the tokens and block of columns."""
+    """A program for each part of the rows and block of columns."""
     blocks: tl.constexpr = (plan.attention_dim - 1) // plan.sweep_columns + 1
     part, parts = (tl.program_id(0) // blocks).to(tl.int64), tl.num_programs(0) // blocks
     columns = tl.program_id(0) % blocks * plan.sweep_columns + tl.arange(0, plan.sweep_columns)
     score_weight = load_wide(score_weight_ptr + columns, columns < plan.attention_dim)
     grad_score_weight = wide_zeros(keys_ptr, plan.sweep_columns)
+    factored = tl.max(unfactorable(queries_ptr, columns, plan.sweep_columns, plan)) == 0
     for first_topic in range(0, plan.topics, plan.group):
         topics = first_topic + tl.arange(0, plan.group)[:, None]
-        offsets = topics * plan.attention_dim + columns[None, :]  # [BN, BA]
+        places = topics * plan.attention_dim + columns[None, :]  # [BN, BA]
         live = (topics < plan.topics) & (columns[None, :] < plan.attention_dim)
-        queries = load_wide(queries_ptr + offsets, live)
-        if tl.max(tl.abs(queries)) <= SAFE_QUERY:
+        queries = load_wide(queries_ptr + places, live)
+        if factored:
             grad_queries, of_group = _sweep(
-                mask_ptr, keys_ptr, grad_scores_ptr, grad_keys_ptr, queries, score_weight, first_topic, columns,
-                part, parts, count, True, plan,
+                real_ptr, keys_ptr, grad_scores_ptr, grad_keys_ptr, queries, score_weight, first_topic, columns,
+                part, parts, row_count, True, plan,
             )  # fmt: skip
         else:
             grad_queries, of_group = _sweep(
-                mask_ptr, keys_ptr, grad_scores_ptr, grad_keys_ptr, queries, score_weight, first_topic, columns,
-                part, parts, count, False, plan,
+                real_ptr, keys_ptr, grad_scores_ptr, grad_keys_ptr, queries, score_weight, first_topic, columns,
+                part, parts, row_count, False, plan,
             )  # fmt: skip
         grad_score_weight += of_group
-        if query_partials_ptr is not None:
-            tl.store(query_partials_ptr + part * plan.topics * plan.attention_dim + offsets, grad_queries, live)
+        tl.store(query_partials_ptr + part * plan.topics * plan.attention_dim + places, grad_queries, live)
         tl.debug_barrier()  # the next group adds to the keys' gradient that this one stored
-    if score_partials_ptr is not None:
-        score_partials_ptr += part * plan.attention_dim
-        tl.store(score_partials_ptr + columns, grad_score_weight, columns < plan.attention_dim)
+    tl.store(score_partials_ptr + part * plan.attention_dim + columns, grad_score_weight, columns < plan.attention_dim)
 
 
-@triton.jit(do_not_specialize=["start", "stop"])
+@kernel
 def per_topic_backward_kernel(
-    hidden_ptr: tl.tensor,  # [count, D]
-    mask_ptr: tl.tensor,  # [count] or None
+    values_ptr: tl.tensor,  # [R, D]
     queries_ptr: tl.tensor,  # [N, A]
-    key_weight_ptr: tl.tensor,  # [N, A, D]
+    real_ptr: tl.tensor,  # [R] or None
+    keys_ptr: tl.tensor,  # on tensor cores W3, [N, A, D]; otherwise the chunk's keys, [stop - start, N, A]
     score_weight_ptr: tl.tensor,  # [N, A]
-    grad_scores_ptr: tl.tensor,  # [count, N]
+    grad_scores_ptr: tl.tensor,  # [R, N]
     grad_keys_ptr: tl.tensor,  # [stop - start, N, A] out
     query_partials_ptr: tl.tensor,  # [tiles, N, A]: set by the first chunk, the longest, and added to by the others
     score_partials_ptr: tl.tensor,  # [tiles, N, A] likewise
@@ -137,30 +123,31 @@ def per_topic_backward_kernel(
     stop: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    """For the chunk of tokens `start` to `stop`: a program for each tile of tokens, topic and block of columns."""
+    """For the chunk of rows `start` to `stop`: a program for each tile of rows, topic and block of columns."""
     blocks: tl.constexpr = (plan.attention_dim - 1) // plan.block + 1
     program = tl.program_id(0)
     tile, topic = (program // (blocks * plan.topics)).to(tl.int64), program // blocks % plan.topics
     own = program % blocks * plan.block + tl.arange(0, plan.block)
     columns, live = topic * plan.attention_dim + own, own < plan.attention_dim  # [BM]
     first, within = start + tile * plan.block, tl.arange(0, plan.block)
-    tokens, inside = first + within, within < (stop - first).to(tl.int32)  # [BM]; a chunk is far under 2^31 tokens
-    real = real_tokens(mask_ptr, tokens, inside)
+    rows, inside = first + within, within < (stop - first).to(tl.int32)  # [BM]; a chunk is far under 2^31 rows
+    real = real_tokens(real_ptr, rows, inside)
 
-    grad_queries = wide_zeros(hidden_ptr, plan.block)
+    grad_queries = wide_zeros(values_ptr, plan.block)
     grad_score_weight = grad_queries
     if tl.max(real.to(tl.int32)) > 0:
-        keys = row_products(key_weight_ptr, columns, live, hidden_ptr, tokens, real, plan)  # [BM columns, BM tokens]
-        activation = tanh(keys + load_wide(queries_ptr + columns, live)[:, None], hidden_ptr.dtype.element_ty, plan)
+        places = (rows[None, :] - start) * plan.key_dim + columns[:, None]  # [BM columns, BM rows]
+        if plan.tensor_cores:
+            keys = row_products(keys_ptr, columns, live, values_ptr, rows, real, plan)
+        else:
+            keys = load_wide(keys_ptr + places, real[None, :] & live[:, None])
+        activation = tanh(keys + load_wide(queries_ptr + columns, live)[:, None], values_ptr.dtype.element_ty, plan)
         grad_scores = load_wide(grad_scores_ptr + (first * plan.topics + topic) + within * plan.topics, inside)[None, :]
         weighted = grad_scores * activation
         grad_score_weight = tl.sum(weighted, 1)
         grad_keys = (grad_scores - weighted * activation) * load_wide(score_weight_ptr + columns, live)[:, None]
         grad_queries = tl.sum(grad_keys, 1)
         if grad_keys_ptr is not None:
-            offsets = (tokens[None, :] - start) * plan.key_dim + columns[:, None]
-            tl.store(grad_keys_ptr + offsets, grad_keys, real[None, :] & live[:, None])
-    if query_partials_ptr is not None:
-        store_or_add(query_partials_ptr + tile * plan.key_dim + columns, grad_queries, live, start > 0)
-    if score_partials_ptr is not None:
-        store_or_add(score_partials_ptr + tile * plan.key_dim + columns, grad_score_weight, live, start > 0)
+            tl.store(grad_keys_ptr + places, grad_keys, real[None, :] & live[:, None])
+    store_or_add(query_partials_ptr + tile * plan.key_dim + columns, grad_queries, live, start > 0)
+    store_or_add(score_partials_ptr + tile * plan.key_dim + columns, grad_score_weight, live, start > 0)

@@ -3,6 +3,7 @@
 import subprocess
 from contextlib import AbstractContextManager
 from functools import cache
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,14 @@ from triton.errors import TritonError
 
 from tae_fast.backends.interface import BackendUnavailable
 from tae_fast.kernels import primitives
-from tae_fast.kernels.plan import Hardware
+from tae_fast.kernels.layout import prepare_kernel
+from tae_fast.kernels.plan import Hardware, Plan
 
 INTERPRETED = bool(primitives.INTERPRETED)
 OTHER_BACKEND = 'backend="native" needs no Triton.'
+REMEMBERS = not INTERPRETED and torch.version.hip is None  # AMD's binder also goes by the size of a tensor's storage
+
+_compiled: dict[tuple[Any, ...], Any] = {}  # see `launch`
 
 # How Triton's compiler, its helper programs and its loader fail.
 _FAILURES = (TritonError, RuntimeError, AssertionError, ImportError, OSError, subprocess.SubprocessError)
@@ -83,22 +88,45 @@ def hardware_of(target: Any) -> Hardware:
 
 
 def launch(
-    kernel: Any, programs: int, *arguments: Any, warps: int, stages: int = 1, asserts: bool = False, **options: Any
+    kernel: Any,
+    programs: int,
+    pointers: tuple[Any, ...],
+    numbers: tuple[int, ...],
+    plan: Plan | None,
+    warps: int,
+    stages: int = 1,
+    registers: int | None = None,
 ) -> None:
-    """On the current stream. The grid has one axis, since the others end at 65,535."""
+    """On the current stream. `pointers` holds tensors and Nones, and begins with a tensor.
+
+    Triton's binder, which picks the compiled kernel that suits the arguments, costs several times the launch itself. On
+    NVIDIA's GPUs it goes by dtypes, Nones, alignment to 16 bytes and the numbers' widths. So its pick for aligned
+    tensors and 32-bit numbers is remembered, and later launched with plain addresses.
+    """
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
+    dtypes = [None if tensor is None else tensor.dtype for tensor in pointers]
+    usual = REMEMBERS and gcd(16, *addresses) == 16 and max(numbers) < 2**31
+    key = kernel.fn, plan, warps, stages, registers, pointers[0].get_device(), *dtypes
+    rest = numbers if plan is None else (*numbers, plan)
     try:
-        kernel.run(
-            *arguments,
+        if usual and (compiled := _compiled.get(key)) is not None:
+            compiled[programs, 1, 1](*addresses, *rest)  # one axis, since the others end at 65,535
+            return
+        compiled = kernel.run(
+            *pointers,
+            *rest,
             grid=(programs,),
             warmup=False,
             num_warps=warps,
             num_stages=stages,
             enable_fp_fusion=True,
-            debug=asserts,
+            debug=kernel is prepare_kernel,  # keeps its asserts
             sanitize_overflow=False,  # `debug` would otherwise check every integer operation
-            **options,
+            **({"maxnreg": registers} if registers else {}),
         )
     except _FAILURES as error:
         if not INTERPRETED and _blames_triton(error):
             raise _unavailable(error) from error
         raise
+    if usual:
+        _compiled[key] = compiled

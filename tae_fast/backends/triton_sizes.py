@@ -1,0 +1,63 @@
+"""What the Triton backend's forward and backward agree on: the plan of a call, and the sizes that follow from it."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tae_fast.backends import triton_runtime as runtime
+from tae_fast.backends.interface import Inputs, accumulation_dtype
+from tae_fast.kernels.plan import TILES, Plan, Tiles, make_plan
+from tae_fast.tokens import Tokens
+
+ALL_REGISTERS = 255  # for the kernels in which ptxas would otherwise spill a little, to fit one more program
+
+
+def plan_of(inputs: Inputs, scored: bool = False) -> tuple[Plan, Tiles]:
+    values = inputs.tokens.values
+    hardware = runtime.hardware(values.device)
+    tf32 = values.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    sizes = values.itemsize, values.shape[1], *inputs.queries.shape, inputs.gate_down.shape[0]
+    tiles = TILES[hardware]
+    return make_plan(hardware, tiles, *sizes, inputs.per_topic, inputs.feature_gate, tf32, scored), tiles
+
+
+def plan_of_vectors(values: Tensor, attention: Tensor) -> Plan:
+    hardware = runtime.hardware(values.device)
+    return make_plan(hardware, TILES[hardware], values.itemsize, values.shape[1], attention.shape[1])
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def slots(tokens: Tokens, total: int, size: int) -> int:
+    """The programs that `total` tokens get at `size` for each: see kernels/layout.py."""
+    if tokens.offsets is None:
+        return tokens.documents * ceil_div(total // tokens.documents, size)
+    return total // size + tokens.documents
+
+
+def chunk_size(values: Tensor, plan: Plan, tiles: Tiles) -> int:
+    """The rows whose keys are held at once. Chunks are about equal, and whole blocks."""
+    rows = values.shape[0]
+    if not plan.per_topic:
+        return rows
+    blocks, fitting = ceil_div(rows, plan.block), tiles.chunk_bytes // (plan.block * plan.key_dim * values.itemsize)
+    return min(rows, plan.block * ceil_div(blocks, ceil_div(blocks, max(1, fitting))))
+
+
+def chunks(rows: int, size: int) -> Iterator[tuple[int, int]]:
+    """Each chunk's start and stop. The stream orders the chunks' launches, so they can share their buffers."""
+    return ((start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def cut(matrix: Tensor, start: int, stop: int) -> Tensor:
+    """`matrix[start:stop]`, without the cost of a view where that is the whole."""
+    return matrix if stop - start == matrix.shape[0] else matrix[start:stop]
+
+
+def scratch(values: Tensor, *sizes: int) -> list[Tensor]:
+    """Flat wide buffers of at least these sizes, aligned to 16 bytes, from one allocation."""
+    aligned = [size + 3 & -4 for size in sizes]
+    return values.new_empty(sum(aligned), dtype=accumulation_dtype(values.dtype)).split_with_sizes(aligned)  # type: ignore[return-value]
