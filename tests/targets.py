@@ -48,6 +48,8 @@ def activate(target, monkeypatch):
     if target.name == "cuda-emulated":
         importlib.import_module("emulated_cuda").activate(monkeypatch)
         monkeypatch.setitem(backends.NATIVE_MODULE, "cpu", "cuda")
+    elif target.name == "triton-interpreted":
+        importlib.import_module("triton_interpreter").patch_once_a_launch(monkeypatch)
     elif target == FALLBACK:
         monkeypatch.setitem(backends.AUTO_ORDER, "cpu", ())
     elif target in CPU_VARIANTS:

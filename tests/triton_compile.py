@@ -1,16 +1,22 @@
-"""Compiles the Triton kernels for a GPU that is not there, from the launcher's own arguments.
+"""Compiles the Triton kernels for a GPU that need not be there, from the launcher's own arguments.
 
 Triton's driver is replaced by one that only names a target, and each launch becomes a warm-up: the same binding,
-specialisation and options as on a GPU. It needs a process without TRITON_INTERPRET. As a script it reads a line of JSON
-for each `Case`, and answers with a line that holds the `describe` of each launch, or the error.
+specialisation and options as on a GPU, and so the same entry in Triton's cache. It needs a process without
+TRITON_INTERPRET. As a script it reads a line of JSON for each `Case`:
+
+    python tests/triton_compile.py describe    answers each with a line: the `describe` of each launch, or the error
+    python tests/triton_compile.py count       prints how many kernels they need together, and compiles none
+    python tests/triton_compile.py warm JOBS   compiles those into Triton's cache, each once, in JOBS processes
 """
 
 import json
+import multiprocessing
 import re
 import subprocess
 import sys
 import tempfile
 import traceback
+from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -23,34 +29,48 @@ from triton.runtime.jit import JITFunction
 
 from tae_fast.backends import triton as backend
 from tae_fast.backends import triton_runtime as runtime
-from tae_fast.backends.interface import Inputs, Needs
+from tae_fast.backends.interface import Inputs, Needs, Upstream
+from tae_fast.tokens import Tokens
 
 
 @dataclass(frozen=True)
 class Case:
-    """The sizes default to the paper's."""
+    """One call and its backward. The sizes default to the paper's."""
 
     target: str = "sm_90"
     dtype: str = "float32"  # or "tf32": float32 where torch allows TF32
     per_topic: bool = False
     feature_gate: bool = False
-    mask: str | None = "bool"
+    layout: str = "padded"  # or "packed" or "indexed"
+    masked: bool = True  # for padded input
+    positions: str = "int64"  # of the offsets and the index
     needs: tuple[bool, ...] = (True,) * 6
+    upstream: tuple[str, ...] = ()  # what gets a gradient beside the output: "attention", "summary", "topic_vectors"
     batch: int = 40
     length: int = 500
     width: int = 300
     topics: int = 30
     attention_dim: int = 256
+    gate_dim: int | None = None
 
     def inputs(self):
         """On the meta device, where every address is 0 and so aligned, as a GPU's allocations are."""
         dtype = torch.float32 if self.dtype == "tf32" else getattr(torch, self.dtype)
+        total, positions = self.batch * self.length, getattr(torch, self.positions)
+        values = torch.empty(
+            total // 5 + 1 if self.layout == "indexed" else total, self.width, dtype=dtype, device="meta"
+        )
+        if self.layout == "padded":
+            real = values.new_empty(total, dtype=torch.bool) if self.masked else None
+            tokens = Tokens(values, None, real, None, self.batch, self.length)
+        else:
+            index = values.new_empty(total, dtype=positions) if self.layout == "indexed" else None
+            tokens = Tokens(values, values.new_empty(self.batch + 1, dtype=positions), None, index, self.batch, None)
         rows = (self.topics, self.attention_dim) if self.per_topic else (self.attention_dim,)
         gated, gate_dim = (self.width, self.topics) if self.feature_gate else (self.topics, max(1, self.topics // 2))
-        hidden = torch.empty(self.batch, self.length, self.width, dtype=dtype, device="meta")
-        mask = self.mask and hidden.new_empty(self.batch, self.length, dtype=getattr(torch, self.mask))
+        gate_dim = self.gate_dim or gate_dim
         shapes = (self.topics, self.attention_dim), (*rows, self.width), rows, (gate_dim, gated), (gated, gate_dim)
-        return Inputs(hidden, mask, *map(hidden.new_empty, shapes), self.feature_gate)
+        return Inputs(tokens, *map(values.new_empty, shapes), self.feature_gate)
 
 
 class AbsentGPU:
@@ -68,34 +88,61 @@ class AbsentGPU:
 
 
 @contextmanager
-def pretend(case):
-    """Yields a list that gains the compiled kernel of each launch."""
-    driver, launched, run = AbsentGPU(case.target), [], JITFunction.run
+def pretend(target, dtype):
+    driver, run = AbsentGPU(target), JITFunction.run
     hardware = runtime.hardware_of(driver.get_current_target())
     triton.runtime.driver.set_active(driver)
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if case.dtype == "tf32" else "ieee"
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
+    compiled = []
 
     def warm_up(kernel, *arguments, **options):
-        assert 0 < options["grid"][0] < 2**31
-        launched.append(run(kernel, *arguments, **options | {"warmup": True}))
+        compiled.append(run(kernel, *arguments, **options | {"warmup": True}))
 
     with (
         mock.patch.object(JITFunction, "run", warm_up),
+        mock.patch.object(runtime, "REMEMBERS", False),
         mock.patch.object(runtime, "hardware", lambda device: hardware),
         mock.patch.object(runtime, "device_guard", lambda device: nullcontext()),
     ):
-        yield launched
+        yield compiled
 
 
-def compile_step(case):
-    """The compiled kernels of the forward's launches, and of the backward's."""
-    inputs = case.inputs()
-    with pretend(case) as forward:
-        output, saved = backend.forward(inputs, not case.per_topic)
-    with pretend(case) as backward:
+def launches_of(case):
+    """The arguments of `runtime.launch`, for each launch of the forward and of the backward."""
+    inputs, launches = case.inputs(), []
+    with (
+        pretend(case.target, case.dtype),
+        mock.patch.object(runtime, "launch", lambda *launch: launches.append(launch)),
+    ):
+        output, saved = backend.forward(inputs, any(case.needs))
+        vectors = backend.topic_vectors(inputs.tokens, saved.attention) if "topic_vectors" in case.upstream else None
+        forward = len(launches)
         if any(case.needs):
-            backend.backward(inputs, saved, output, Needs(*case.needs))
-    return forward, backward
+            if vectors is not None:
+                backend.topic_vectors_backward(inputs.tokens, saved.attention, vectors, case.needs[0])
+            attention = saved.attention if {"attention", "topic_vectors"} & set(case.upstream) else None
+            upstream = Upstream(output, attention, saved.summary if "summary" in case.upstream else None)
+            backend.backward(inputs, saved, upstream, Needs(*case.needs))
+    assert all(0 < programs < 2**31 for _, programs, *_ in launches)
+    return launches[:forward], launches[forward:]
+
+
+def compile_launch(case, launch):
+    with pretend(case.target, case.dtype) as compiled:
+        runtime.launch(*launch)
+    return compiled[0]
+
+
+def distinct_launches(cases):
+    """A case and a launch for each kernel that these cases need."""
+    found = {}
+    for case in cases:
+        forward, backward = launches_of(case)
+        for launch in forward + backward:
+            kernel, _, pointers, numbers, *options = launch
+            dtypes = [None if tensor is None else tensor.dtype for tensor in pointers]
+            found[case.target, kernel.fn, *dtypes, *[number < 2**31 for number in numbers], *options] = case, launch
+    return list(found.values())
 
 
 @cache
@@ -105,6 +152,19 @@ def dump(kernel, option):
         file.write(kernel.asm["cubin"])
         file.flush()
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def innermost_loops(kernel):
+    """The instructions, by opcode, between each backward branch and its target, unless another lies between them."""
+    sass = dump(kernel, "--dump-sass")
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(.*?);", sass)]
+    branches = [(int(found[1], 16), at) for at, text in lines if (found := re.match(r"BRA.*0x([0-9a-f]+)", text))]
+    loops = [(start, stop) for start, stop in branches if start < stop]
+    return [
+        Counter(text.split()[0] for at, text in lines if start <= at <= stop)
+        for start, stop in loops
+        if not any(start <= other[0] and other[1] < stop for other in loops)
+    ]
 
 
 @cache
@@ -121,16 +181,33 @@ def describe(kernel):
     }
     if "ptx" in kernel.asm:
         usage = dict(re.findall(r"(\w+):(\d+)", dump(kernel, "--dump-resource-usage")))
-        facts |= {"registers": int(usage["REG"]), "stack": int(usage["STACK"])}
+        facts |= {"registers": int(usage["REG"]), "stack": int(usage["STACK"]), "loops": innermost_loops(kernel)}
     return facts
 
 
-if __name__ == "__main__":
+def answer_each(lines):
     answers, sys.stdout = sys.stdout, sys.stderr  # Triton prints what ptxas rejects
-    for line in sys.stdin:
+    for line in lines:
         try:
-            forward, backward = compile_step(Case(**json.loads(line)))
-            answer = [describe(kernel) for kernel in forward + backward]
+            case = Case(**json.loads(line))
+            forward, backward = launches_of(case)
+            answer = [describe(compile_launch(case, launch)) for launch in forward + backward]
         except Exception:
             answer = traceback.format_exc()
         print(json.dumps(answer), file=answers, flush=True)
+
+
+def _compile_one(place):
+    compile_launch(*needed[place])
+
+
+if __name__ == "__main__":
+    command, *jobs = sys.argv[1:]
+    if command == "describe":
+        answer_each(sys.stdin)
+    else:
+        needed = distinct_launches(Case(**json.loads(line)) for line in sys.stdin)
+        if command == "warm":
+            with multiprocessing.get_context("fork").Pool(int(*jobs)) as workers:  # so that they inherit `needed`
+                workers.map(_compile_one, range(len(needed)), chunksize=1)
+        print(len(needed), "kernels:", json.dumps(Counter(launch[0].__name__ for _, launch in needed)))

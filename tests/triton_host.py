@@ -1,12 +1,16 @@
 """The host's side of the Triton backend, down to a stand-in for NVIDIA's driver that records launches and runs nothing.
 
 Triton's own binder, loader and C launcher run as on a GPU, on CPU tensors. It needs a C compiler, and a process without
-TRITON_INTERPRET. `check` compares what reaches the driver with the launcher's arguments; `time` prints the host's time.
+TRITON_INTERPRET.
 
-    python tests/triton_host.py check|time
+    python tests/triton_host.py check   compares what reaches the driver with the launcher's arguments
+    python tests/triton_host.py time    prints the host's time for a step
+    python tests/triton_host.py first   prints the time of a first step at the paper's sizes, and what it compiled
 """
 
 import ctypes
+import itertools
+import json
 import os
 import re
 import subprocess
@@ -17,6 +21,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 from unittest import mock
 
@@ -50,7 +55,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
 }
 """
 Observer = ctypes.CFUNCTYPE(
-    None, ctypes.c_uint, ctypes.c_uint, ctypes.c_void_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p)
+    None, ctypes.c_uint, ctypes.c_uint, ctypes.c_void_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p)
 )
 
 
@@ -81,61 +86,85 @@ def pretend_h100() -> Iterator[tuple[ctypes.CDLL, Any]]:
             yield stub, driver
 
 
-def step(model: TAE, hidden: torch.Tensor, mask: torch.Tensor | None) -> None:
-    output = model(hidden, mask)
+def step(model: TAE, hidden: torch.Tensor, **layout: Any) -> None:
+    output = model(hidden, **layout)
     torch.autograd.grad(output, [hidden, *model.parameters()], output)
 
 
+def every_launch() -> None:
+    """Between them these calls launch every kernel, with numbers of 1 and 16, and with a tensor out of alignment."""
+    for per_topic, dtype in (False, torch.float16), (True, torch.float32):
+        model = TAE(4, 2, attention_dim=4, per_topic=per_topic, backend="triton", dtype=dtype)
+        memory = torch.zeros(4 * 600 + 1, dtype=dtype, requires_grad=True)
+        for batch, length, shift in (1, 1, 0), (16, 32, 0), (2, 300, 0), (2, 3, 1):
+            hidden = memory[shift : shift + 4 * batch * length].view(batch, length, 4)
+            step(model, hidden, mask=torch.ones(batch, length, dtype=torch.bool))
+    indexed = {"offsets": torch.tensor([0, 3]), "index": torch.tensor([0, 1, 0])}
+    model.topic_vectors(memory[:8].view(2, 4), **indexed).sum().backward()
+
+
 def check(stub: ctypes.CDLL, driver: Any) -> None:
-    """Each launch reaches the driver with its grid, threads, stream and arguments, integers of 1 included."""
-    launch, seen = runtime.launch, []
+    """Each launch reaches the driver with its grid, threads, stream and arguments, and is of the kernel that Triton's
+    binder picks. The second round takes the remembered kernels."""
+    launch, seen, launched = runtime.launch, [], set()
     sizes: list[int] = []
 
     @Observer
-    def observe(programs: int, threads: int, stream: int, name: bytes, parameters: Any) -> None:
+    def observe(programs: int, threads: int, stream: int, function: int, parameters: Any) -> None:
         values = [int.from_bytes(ctypes.string_at(parameters[at], size), "little") for at, size in enumerate(sizes)]
-        seen.append((name.decode(), programs, threads, stream, values))
+        seen.append((function, ctypes.string_at(function).decode(), programs, threads, stream, values))
 
-    def checked(kernel: Any, programs: int, *arguments: Any, warps: int, **options: Any) -> None:
-        passed = [argument for argument in arguments if isinstance(argument, torch.Tensor | int)]
-        values = [argument if isinstance(argument, int) else argument.data_ptr() for argument in passed]
-        sizes[:] = [4 if isinstance(argument, int) else 8 for argument in passed]
-        launch(kernel, programs, *arguments, warps=warps, **options)
-        assert seen.pop() == (kernel.__name__, programs, 32 * warps, driver.get_current_stream(0), values)
+    def checked(kernel: Any, programs: int, pointers: Any, numbers: Any, plan: Any, warps: int, *options: Any) -> None:
+        addresses = [tensor.data_ptr() for tensor in pointers if tensor is not None]
+        sizes[:] = [8] * len(addresses) + [4] * len(numbers)
+        for remembers in True, False:
+            with mock.patch.object(runtime, "REMEMBERS", remembers):
+                launch(kernel, programs, pointers, numbers, plan, warps, *options)
+        (picked, *by_binder), (function, *arrived) = seen.pop(), seen.pop()
+        expected = [kernel.__name__, programs, 32 * warps, driver.get_current_stream(0), [*addresses, *numbers]]
+        assert arrived == by_binder == expected and function == picked
         launched.add(kernel.__name__)
 
-    launched: set[str] = set()
     ctypes.c_void_p.in_dll(stub, "observer").value = ctypes.cast(observe, ctypes.c_void_p).value
     with mock.patch.object(runtime, "launch", checked):
-        for per_topic, batch, length in (False, 1, 1), (False, 16, 32), (True, 2, 2049):
-            driver.get_current_stream = lambda device, stream=2**40 + length: stream
-            model = TAE(4, 2, attention_dim=4, per_topic=per_topic, backend="triton")
-            step(model, torch.zeros(batch, length, 4, requires_grad=True), torch.ones(batch, length, dtype=torch.int64))
+        for stream in 2**40, 2**40 + 1:
+            driver.get_current_stream = lambda device, stream=stream: stream
+            every_launch()
+    assert runtime._compiled
     print(*sorted(launched))
 
 
 def microseconds(call: Callable[[], Any]) -> float:
     call()
-    return min(timeit.repeat(call, number=20, repeat=200)) / 20 * 1e6
+    return min(timeit.repeat(call, number=20, repeat=50)) / 20 * 1e6
 
 
 def time() -> None:
     """At tiny sizes, so that torch's own products on the CPU take next to nothing."""
     torch.set_num_threads(1)
-    hidden, mask = torch.zeros(2, 8, 4, requires_grad=True), torch.ones(2, 8, dtype=torch.bool)
     print(f"Triton {triton.__version__}, torch {torch.__version__}\n")
-    print("| weights | forward, µs | forward and backward, µs |\n| --- | --- | --- |")
-    for per_topic in False, True:
-        model = TAE(4, 2, attention_dim=4, per_topic=per_topic, backend="triton")
+    print("| weights | dtype | forward, µs | forward and backward, µs |\n| --- | --- | --- | --- |")
+    for per_topic, dtype in itertools.product((False, True), ("bfloat16", "float32")):
+        model = TAE(4, 2, attention_dim=4, per_topic=per_topic, backend="triton", dtype=getattr(torch, dtype))
+        hidden, mask = model.topics.new_zeros(2, 8, 4).requires_grad_(), torch.ones(2, 8, dtype=torch.bool)
         with torch.no_grad():
             forward = microseconds(partial(model, hidden, mask))
-        training = microseconds(partial(step, model, hidden, mask))
-        print(f"| {'per-topic' if per_topic else 'shared'} | {forward:.0f} | {training:.0f} |")
+        training = microseconds(partial(step, model, hidden, mask=mask))
+        print(f"| {'per-topic' if per_topic else 'shared'} | {dtype} | {forward:.0f} | {training:.0f} |")
+
+
+def first() -> None:
+    """In bfloat16, with shared weights. Set TRITON_CACHE_DIR to an empty folder to see a machine's first process."""
+    found: list[bool] = []
+    triton.knobs.compilation.listener = lambda *, cache_hit, **_: found.append(cache_hit)
+    model = TAE(300, backend="triton", dtype=torch.bfloat16)
+    hidden, start = model.topics.new_zeros(2, 500, 300).requires_grad_(), perf_counter()
+    step(model, hidden, mask=torch.ones(2, 500, dtype=torch.bool))
+    print(
+        json.dumps({"seconds": round(perf_counter() - start, 2), "compiled": found.count(False), "found": sum(found)})
+    )
 
 
 if __name__ == "__main__":
     with pretend_h100() as (stub, driver):
-        if sys.argv[1:] == ["time"]:
-            time()
-        else:
-            check(stub, driver)
+        {"check": partial(check, stub, driver), "time": time, "first": first}[sys.argv[1]]()
