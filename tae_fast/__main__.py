@@ -8,9 +8,9 @@ def main() -> int:
         from tae_fast import selfcheck
 
         return selfcheck.main()
-    from tae_fast.classify.cli import parser
+    from tae_fast.classify.cli.main import main as run_command
 
-    return parser.main(sys.argv[1:])
+    return run_command(sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -21,3 +21,13 @@ class SettingError(InputError):
 
     def __str__(self) -> str:
         return self.spelled(str)
+
+
+class Resumable(KeyboardInterrupt):
+    """Ctrl-C stopped a training run that its folder has on record."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch raises a plain RuntimeError."""
+    signs = "out of memory", "allocate memory", "not enough memory", "bad_alloc", "size calculation overflowed"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))

@@ -1,13 +1,13 @@
 """A page that shades a text's words by each topic's attention, as the paper's Fig. 5 does. It has no script."""
 
+from collections import Counter
 from html import escape
 
 from torch import Tensor
 
-from tae_fast.classify.networks.backbones import Convolutions
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.errors import InputError
-from tae_fast.classify.data.vocabulary import pad_batch
+from tae_fast.classify.networks.backbones import Convolutions
 
 HEAD = """<!doctype html>
 <meta charset="utf-8">
@@ -23,7 +23,8 @@ span { border-radius: 3px; padding: 1px 2px }
 .unknown { text-decoration: underline dotted }
 </style>"""
 LEGEND = """<p>In each row the word with the most attention is the darkest; point at a word for its figure.
-The model does not know the dotted words.</p>"""
+The dotted words are not in the model's vocabulary. Under each topic stand the words that set it apart: those to which
+it gives more attention than the topics do on average.</p>"""
 
 
 def _row(heading: str, words: list[str], known: list[bool], weights: Tensor) -> str:
@@ -37,16 +38,23 @@ def _row(heading: str, words: list[str], known: list[bool], weights: Tensor) -> 
     return f'<tr><th>{heading}</th><td dir="auto">{" ".join(spans)}</td></tr>'
 
 
+def _favourites(words: list[str], weights: Tensor, average: Tensor) -> str:
+    """Topics share their attention to the words that matter most, which hides how they differ."""
+    surplus: Counter[str] = Counter()
+    for word, extra in zip(words, (weights - average).tolist(), strict=True):
+        surplus[word] += extra
+    favourites = [escape(word[:24]) for word, extra in surplus.most_common(3) if extra >= 0.005]
+    return f'<br><small dir="auto">{", ".join(favourites)}</small>' if favourites else ""
+
+
 def page(classifier: Classifier, text: str) -> str:
     settings = classifier.settings
     if not settings.has_topics:
-        raise InputError(f"{settings.title} has no topics to show; explain takes one of the TAE models")
-    words = classifier.words(text)
-    if not words:
-        raise InputError("TEXT holds no word")
-    known = [word in classifier.vocabulary.tokens for word in words]
+        raise InputError(f"{settings.title} has no topics to show; only the TAE models have")
+    if not classifier.words(text):
+        raise InputError("the text holds no word")
+    words, known, attentions = classifier.attention(text)
     [prediction] = classifier.predict([text])
-    attentions = classifier.network.attention(pad_batch([classifier.encode(text)]).to(classifier.device))
 
     parts = [HEAD, f"<h1>{settings.title}</h1>", f'<blockquote dir="auto">{escape(text)}</blockquote>']
     parts += ["<h2>Labels</h2>", "<table>"]
@@ -56,9 +64,10 @@ def page(classifier: Classifier, text: str) -> str:
     for index, (weights, gate, share) in enumerate(attentions):
         if len(attentions) > 1:
             parts.append(f"<h3>Windows of {Convolutions.windows[index]} words, shaded at the first</h3>")
-        parts += ["<table>", _row("all topics", words, known, share[0])]
-        for topic, row in enumerate(weights[0]):
-            opened = f" <small>gate {gate[0, topic]:.2f}</small>" if settings.gate == "topic" else ""
-            parts.append(_row(f"topic {topic + 1}{opened}", words, known, row))
+        parts += ["<table>", _row("all topics", words, known, share)]
+        for topic, row in enumerate(weights):
+            opened = f" <small>gate {gate[topic]:.2f}</small>" if settings.gate == "topic" else ""
+            heading = f"topic {topic + 1}{opened}{_favourites(words, row, weights.mean(0))}"
+            parts.append(_row(heading, words, known, row))
         parts.append("</table>")
     return "\n".join(parts) + "\n"

@@ -1,180 +1,161 @@
-"""The model folder: a stored format that every later release must open.
+"""The model folder, a stored format that every later release must open: its description, and reading it.
 
-`model.json` names the tensor files, which are named for their content and never change. A save writes those first and
-then replaces `model.json` in one step, so whenever the process dies, the folder holds the last whole save.
+A manifest is a JSON file that describes a model and names its tensor files. Those are named for their content and never
+change. `keeping.py` writes folders, and docs/files.md lists the keys.
 """
 
 import hashlib
 import json
-import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
+from tae_fast.classify import options
 from tae_fast.classify.classifier import Classifier
-from tae_fast.classify.errors import InputError
-from tae_fast.classify.settings import Settings, build
-from tae_fast.classify.training.loop import Run
 from tae_fast.classify.data.vocabulary import Vocabulary
+from tae_fast.classify.errors import InputError, is_out_of_memory
+from tae_fast.classify.settings import Settings
+from tae_fast.classify.training.loop import Run
 
 FORMAT = "tae_fast.classify"
-VERSION = 1
+VERSION = 2
 MANIFEST = "model.json"
-PLOT = "convergence.png"
-LOCK = ".tae-fast.lock"
-PARTIAL = ".tae-fast.partial"
+NEXT = "next.json"  # the manifest of a run that is not yet the folder's model
 TENSORS = re.compile(r"(weights|resume)-[0-9a-f]{16}\.safetensors")
 
-
-def _tensor_file(kind: str, content: bytes) -> str:
-    return f"{kind}-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
+Manifest = dict[str, Any]
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    if not path.is_file():
-        raise InputError(f"{folder} is not a model folder: it has no {MANIFEST}")
-    try:
-        manifest = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON ({error})") from error
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise InputError(f"{path} does not describe a tae_fast model")
-    if manifest.get("version") != VERSION:
-        raise InputError(f"{path} has version {manifest.get('version')}, and this tae_fast reads {VERSION}; upgrade it")
-    return manifest
+class Stored(NamedTuple):
+    classifier: Classifier  # of the best epoch, on the CPU
+    run: Run
+    threshold: float | None  # tuned when training ends
 
 
-@contextmanager
-def _reading(folder: Path) -> Iterator[dict[str, Any]]:
-    manifest = _manifest(folder)
-    try:
-        yield manifest
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise InputError(f"{folder / MANIFEST} is damaged or does not fit its weights ({cause})") from error
-
-
-def _read_tensors(folder: Path, manifest: dict[str, Any], kind: str) -> dict[str, Tensor]:
-    path = folder / manifest[kind]
-    content = path.read_bytes()
-    if _tensor_file(kind, content) != path.name:
-        raise InputError(f"{path} is damaged: its content does not match the checksum in its name")
-    return safetensors.torch.load(content)
-
-
-def load(folder: str | Path, device: str | torch.device = "cpu", backend: str = "auto") -> Classifier:
-    """The classifier of the best epoch."""
-    folder = Path(folder)
-    with _reading(folder) as manifest, torch.random.fork_rng(devices=[]):
-        settings, vocabulary = Settings(**manifest["settings"]), Vocabulary(manifest["words"])
-        label_counts = dict(zip(manifest["labels"], manifest["label_counts"], strict=True))
-        network = build(settings, len(vocabulary), len(label_counts), backend)
-        network.load_state_dict(_read_tensors(folder, manifest, "weights"))
-        classifier = Classifier(settings, vocabulary, label_counts, manifest["documents"], network)
-    network.to(device).eval()
-    return classifier
-
-
-def load_run(folder: Path) -> tuple[Run, dict[str, Tensor]]:
-    """The run so far, and the trainer's state after its last epoch."""
-    with _reading(folder) as manifest:
-        return Run(**manifest["run"]), _read_tensors(folder, manifest, "resume")
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Replaces `path` in one step."""
-    partial = path.with_name(PARTIAL)
-    with partial.open("wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(path)
-    if os.name == "posix":  # so that a power cut cannot keep a later step and lose this one
-        directory = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
-
-
-def _write_tensors(folder: Path, kind: str, tensors: Mapping[str, Tensor]) -> str:
-    content = safetensors.torch.save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
-    name = _tensor_file(kind, content)
-    _write(folder / name, content)
-    return name
-
-
-def _remove_stale(folder: Path, manifest: dict[str, Any]) -> None:
-    current = manifest["weights"], manifest["resume"]
-    for name in os.listdir(folder):
-        if name == PLOT or (TENSORS.fullmatch(name) and name not in current):
-            (folder / name).unlink()
-
-
-def save(folder: Path, classifier: Classifier, run: Run, state: dict[str, Tensor]) -> None:
-    """Records the latest epoch, whose weights become the model's if it is the best. Call it under `claim`."""
-    if run.best_epoch == len(run.history):
-        weights = _write_tensors(folder, "weights", classifier.network.state_dict())
-    else:
-        weights = _manifest(folder)["weights"]
-    resume = _write_tensors(folder, "resume", state)
-    manifest = {
+def describe(stored: Stored, weights: str, resume: str | None) -> Manifest:
+    classifier = stored.classifier
+    return {
         "format": FORMAT,
         "version": VERSION,
         "weights": weights,
         "resume": resume,
+        "threshold": stored.threshold,
         "settings": asdict(classifier.settings),
-        "run": asdict(run),
+        "run": asdict(stored.run),
         "documents": classifier.documents,
         "labels": list(classifier.label_counts),
         "label_counts": list(classifier.label_counts.values()),
         "words": classifier.vocabulary.words,
+        "runs": classifier.vocabulary.runs,
     }
-    _write(folder / MANIFEST, json.dumps(manifest, ensure_ascii=False, indent=1).encode() + b"\n")
-    _remove_stale(folder, manifest)
 
 
-def finish(folder: Path, plot: bytes) -> None:
-    """Adds the convergence plot, and tidies after a kill in the last save."""
-    _remove_stale(folder, _manifest(folder))
-    _write(folder / PLOT, plot)
-
-
-def _holds_model(folder: Path, may_replace: bool) -> bool:
-    if not folder.exists():
-        return False
-    if not folder.is_dir():
-        raise InputError(f"{folder} is a file; --out names a new or empty folder")
-    if (folder / MANIFEST).exists():
-        _manifest(folder)  # another program's model.json is never replaced
-        if not may_replace:
-            raise InputError(f"{folder} already holds a model; add --resume to go on or --overwrite to replace it")
-        return True
-    others = [name for name in os.listdir(folder) if name not in (LOCK, PARTIAL) and not TENSORS.fullmatch(name)]
-    if others:
-        raise InputError(f"{folder} holds {min(others)} and no model; --out names a new or empty folder")
-    return False
+def tensor_name(kind: str, path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while chunk := stream.read(1 << 20):
+            digest.update(chunk)
+    return f"{kind}-{digest.hexdigest()[:16]}.safetensors"
 
 
 @contextmanager
-def claim(folder: Path, may_replace: bool) -> Iterator[bool]:
-    """Makes the folder and keeps other runs out of it. Gives whether it holds a model."""
-    _holds_model(folder, may_replace)  # first without the lock, whose file must not land in a folder that we refuse
-    folder.mkdir(parents=True, exist_ok=True)
+def blaming(path: Path) -> Iterator[None]:
+    """What goes wrong in this block is the fault of the manifest at `path`."""
     try:
-        lock = FileLock(folder / LOCK).acquire(timeout=0)
-    except Timeout as error:
-        raise InputError(f"another run is training into {folder}") from error
-    with lock:
-        yield _holds_model(folder, may_replace)
+        yield
+    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+        if is_out_of_memory(error) or (isinstance(error, InputError) and str(path.parent) in str(error)):
+            raise
+        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"{path} is damaged or does not fit its weights ({' '.join(cause.split())})") from error
+
+
+def read_manifest(path: Path) -> Manifest:
+    """In the form of the current version."""
+    if not path.is_file():
+        raise InputError(f"{path.parent} is not a model folder: it has no {path.name}")
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error})") from error
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise InputError(f"{path} does not describe a tae_fast model")
+    if manifest.get("version") == 1:
+        with blaming(path):
+            manifest["settings"]["words"] = "version-1"
+        return {**manifest, "version": VERSION, "threshold": None, "runs": []}
+    if manifest.get("version") != VERSION:
+        version = manifest.get("version")
+        raise InputError(f"{path} has version {version}, and this tae_fast reads 1 to {VERSION}; upgrade it")
+    return manifest
+
+
+def read_tensors(folder: Path, manifest: Manifest, kind: str) -> dict[str, Tensor]:
+    """`kind` is "weights" or "resume"."""
+    if not TENSORS.fullmatch(manifest[kind]):
+        raise ValueError(f"{manifest[kind]!r} is not the name of a tensor file")
+    path = folder / manifest[kind]
+    if tensor_name(kind, path) != path.name:
+        raise InputError(f"{path} is damaged: its content does not match the checksum in its name")
+    mapped = safetensors.torch.load_file(path)  # copied, so that nothing depends on the file from here on
+    return {name: tensor.clone() for name, tensor in mapped.items()}
+
+
+def names(manifest: Manifest, key: str) -> list[str]:
+    values = manifest[key]
+    if not isinstance(values, list) or not set(map(type, values)) <= {str} or len(set(values)) < len(values):
+        raise ValueError(f"{key!r} must be a list of different strings")
+    return values
+
+
+def restore(folder: Path, manifest: Manifest, backend: str) -> Stored:
+    """Call it under `blaming`."""
+    defaults = asdict(Settings())
+    for name, value in manifest["settings"].items():
+        if name in options.SETTINGS:
+            options.SETTINGS[name].check(name, value)
+        elif name in defaults and isinstance(defaults[name], int | float) and not isinstance(value, int | float):
+            raise ValueError(f"{name!r} cannot be {value!r}")
+    run = Run(**manifest["run"])
+    if not all(
+        isinstance(epoch[key], int | float) for epoch in run.history for key in ("steps", "loss", "P@5", "nDCG@5")
+    ):
+        raise ValueError("the history must hold numbers")
+    counts = [options.WHOLE.check("label_counts", count) for count in manifest["label_counts"]]
+    classifier = Classifier.restore(
+        Settings(**manifest["settings"]),
+        Vocabulary(names(manifest, "words"), names(manifest, "runs")),
+        dict(zip(names(manifest, "labels"), counts, strict=True)),
+        options.COUNT.check("documents", manifest["documents"]),
+        read_tensors(folder, manifest, "weights"),
+        backend,
+    )
+    threshold = manifest["threshold"]
+    return Stored(classifier, run, None if threshold is None else options.PROBABILITY.check("threshold", threshold))
+
+
+def read(folder: Path, backend: str = "auto") -> Stored:
+    """Safe while a run saves into the folder."""
+    path = folder / MANIFEST
+    while True:
+        manifest = read_manifest(path)
+        try:
+            with blaming(path):
+                return restore(folder, manifest, backend)
+        except (FileNotFoundError, InputError):
+            if read_manifest(path).get("weights") == manifest.get("weights"):  # or else a newer save removed the file
+                raise
+
+
+def load(folder: str | Path, device: str | torch.device = "cpu", backend: str = "auto") -> Classifier:
+    """The bare classifier. `tae_fast.classify.load` adds thresholds, evaluation and saving."""
+    classifier = read(Path(folder), backend).classifier
+    classifier.network.to(device).eval()
+    return classifier

@@ -4,8 +4,8 @@ from typing import NamedTuple
 import pytest
 
 from classify.paths import STORED, TINY
+from tae_fast.classify.cli.main import main
 from tae_fast.classify.training import plot
-from tae_fast.classify.cli.parser import main
 
 
 class Outcome(NamedTuple):
@@ -46,12 +46,17 @@ def stored(tmp_path):
 
 
 @pytest.fixture
-def train(cli, corpus, monkeypatch):
-    """Trains a very small model on `corpus`. Drawing would take most of the time, so the plot is the history's text."""
+def no_plot(monkeypatch):
+    """Drawing would take most of the time, so the plot is the history's text."""
     monkeypatch.setattr(plot, "convergence", lambda title, run: repr(run.history).encode())
 
-    def run(out, *options):
+
+@pytest.fixture
+def train(cli, corpus, no_plot):
+    """Trains a very small model, by default on `corpus`."""
+
+    def run(out, *options, data=corpus):
         small = [] if "--vectors" in options else ["--embedding-dim", 8]
-        return cli("train", corpus, "--out", out, "--topics", 2, "--epochs", 2, *small, *options)
+        return cli("train", data, "--out", out, "--topics", 2, "--epochs", 2, *small, *options)
 
     return run

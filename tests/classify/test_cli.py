@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import os
 import subprocess
@@ -6,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 
 import pytest
+import torch
 from matplotlib.image import imread
 
-from classify.paths import ROOT, TINY
-from tae_fast.classify import folder
+from classify.paths import ROOT, TINY, contents
+from tae_fast.classify import disk, folder, load
 from tae_fast.classify.networks.frozen import FrozenEncoder
-from tae_fast.classify.data.vocabulary import pad_batch
+from tae_fast.classify.training.loop import Trainer
 
 
 def test_from_raw_text_to_labels(cli, tmp_path):
@@ -21,7 +24,10 @@ def test_from_raw_text_to_labels(cli, tmp_path):
     assert imread(out / "convergence.png").std() > 0
     assert cli("evaluate", out, TINY).out == trained.out
     scores = json.loads(cli("evaluate", out, TINY, "--json").out)
-    assert set(scores) == {f"{name}@{k}" for name in ("P", "nDCG", "PSP", "PSnDCG") for k in (1, 3, 5)}
+    rankings = {f"{name}@{k}" for name in ("P", "R", "nDCG", "PSP", "PSnDCG") for k in (1, 3, 5)}
+    assert set(scores) == rankings | {"micro-F1", "macro-F1", "threshold"}
+    assert scores["micro-F1"] > 0.6
+    assert cli("evaluate", out, TINY / "test.csv", "--per-label").out.count("  weather\n") == 1
     assert scores["P@1"] > 0.8
     other = json.loads(cli("evaluate", out, TINY, "--json", "--propensity", 0.9, 9).out)
     assert other["P@1"] == scores["P@1"]
@@ -63,6 +69,86 @@ def test_predict_answers_before_the_next_line_comes_and_survives_a_closed_pipe(s
             process.kill()
 
 
+def test_the_same_documents_give_the_same_model_in_every_format(train, corpus, tmp_path):
+    with (corpus / "train.csv").open() as table:
+        rows = [(row["text"], row["labels"].split("|")) for row in csv.DictReader(table)]
+    files = {
+        "a.tsv": "".join(f"{';'.join(labels)}\t{text}\n" for text, labels in rows),
+        "a.jsonl": "".join(json.dumps({"body": text, "labels": labels}) + "\n" for text, labels in rows),
+        "a.txt": "".join("".join(f"__label__{label} " for label in labels) + text + "\n" for text, labels in rows),
+    }
+    for name, content in files.items():
+        (corpus / name).write_text(content)
+    for name in "train_raw_texts.txt", "train_labels.txt":
+        (corpus / name).write_text("\n" + (corpus / name).read_text())
+    expected = train(tmp_path / "folder")
+    for name, *options in [
+        ("train.csv",),
+        ("a.tsv", "--text-column", 2, "--labels-column", 1),
+        ("a.jsonl", "--text-column", "body"),
+        ("a.txt", "--format", "fasttext"),
+    ]:
+        assert train(tmp_path / name, *options, "--test", corpus, data=corpus / name).out == expected.out != ""
+        assert contents(tmp_path / name) == contents(tmp_path / "folder")
+    assert train(tmp_path / "out", data=corpus / "a.jsonl").refused("line 1", "--text-column")
+
+
+def test_a_validation_file_chooses_the_threshold_and_nothing_is_held_out(train, cli, corpus, tmp_path):
+    out, validation = tmp_path / "out", corpus / "test.csv"
+    assert "88 documents and 24 for validation" in train(out, "--validation", validation, "--batch-size", 8).err
+    f1 = [
+        json.loads(cli("evaluate", out, validation, "--json", "--threshold", threshold).out)["micro-F1"]
+        for threshold in ("auto", 0.1, 0.15, 0.2, 0.25, 0.3, 0.5)
+    ]
+    assert f1[0] == max(f1) > 0
+    assert train(out, "--resume").refused("trained with --validation")
+
+
+def test_predict_gives_an_answer_to_each_record_with_its_id(cli, stored, corpus, tmp_path, monkeypatch):
+    table = 'ID;Text\n0042;"rain\nand snow"\n;\n7;the goal\n'
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(table.encode())))
+    answers = list(map(json.loads, cli("predict", stored, "--format", "csv", "--threshold", 0.46).out.splitlines()))
+    expected = load(stored).predict(["rain and snow", "the goal"], threshold=0.46)
+    assert [(answer["id"], answer["labels"]) for answer in answers] == [("0042", []), ("7", expected[1].labels)]
+    assert cli("predict", stored, corpus).out == cli("predict", stored, corpus / "test_raw_texts.txt").out != ""
+
+
+def test_predict_writes_a_table_that_holds_no_formula(train, cli, corpus, tmp_path):
+    (corpus / "train_labels.txt").write_text("=1+1\n" * 88)
+    train(model := tmp_path / "model", "--epochs", 1)
+    records = [("0042", 'a "b"\n雪'), ("-7", "=SUM(A1)"), (" @x", "a;+b")]
+    source, out = tmp_path / "in.jsonl", tmp_path / "out.csv"
+    source.write_text("".join(json.dumps({"id": key, "text": text}) + "\n" for key, text in records))
+    assert cli("predict", model, source, "--out", out)[:2] == (0, "")
+    with out.open(encoding="utf-8-sig", newline="") as table:
+        assert [row[:3] for row in csv.reader(table)] == [
+            ["id", "text", "labels"],
+            ["0042", 'a "b"\n雪', "'=1+1"],
+            ["-7", "'=SUM(A1)", "'=1+1"],
+            ["' @x", "a;'+b", "'=1+1"],
+        ]
+    before = out.read_bytes()
+    assert cli("predict", model, source, "--out", out).refused("--overwrite")
+    assert cli("predict", model, out, "--out", out, "--overwrite").refused("is the input")
+    source.write_text('{"text": "good"}\nbad\n')
+    assert cli("predict", model, source, "--out", out, "--overwrite").refused("line 2")
+    assert out.read_bytes() == before
+
+
+def test_running_out_of_memory_gets_one_line(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "__init__", lambda *arguments, **keywords: torch.empty(2**58))
+    assert train(tmp_path / "out").refused("out of memory", "--batch-size")
+
+
+@pytest.mark.parametrize("stream", ["stdin", "stdout"])
+def test_a_closed_stream_gets_one_line(cli, stored, monkeypatch, stream):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"rain")))
+        patch.setattr(sys, stream, None)
+        outcome = cli("predict", stored)
+    assert outcome.refused("is closed")
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
@@ -89,18 +175,26 @@ def test_explain_shows_the_attention_and_keeps_text_as_text(train, cli, corpus, 
     assert text in page.text
     assert label in page.text
     classifier = folder.load(tmp_path / "model")
-    attentions = classifier.network.attention(pad_batch([classifier.encode(text)]))
-    rows = [row for attention in attentions for row in (attention.share[0], *attention.weights[0])]
+    _, _, attentions = classifier.attention(text)
+    rows = [row for attention in attentions for row in (attention.share, *attention.weights)]
     assert page.figures == pytest.approx([figure for row in rows for figure in row.tolist()], abs=6e-4)
 
 
-def test_explain_replaces_a_file_only_when_asked(cli, stored, tmp_path):
+def test_explain_replaces_a_file_only_when_asked_and_only_whole(cli, stored, tmp_path, monkeypatch):
     out = tmp_path / "page.html"
     out.write_text("mine")
     assert cli("explain", stored, "rain", "--out", out).refused(out, "--overwrite")
     assert cli("explain", stored, "...", "--out", out, "--overwrite").refused("no word")
     assert cli("explain", stored, "caf\udce9", "--out", out, "--overwrite").refused("not UTF-8")
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk.os, "fsync", full)
+        assert cli("explain", stored, "rain", "--out", out, "--overwrite").refused("No space")
     assert out.read_text() == "mine"
+    assert sorted(os.listdir(tmp_path)) == ["page.html", "stored"]
     assert cli("explain", stored, "rain", "--out", out, "--overwrite").status == 0
     assert "topic 2" in Page(out).text
 
@@ -121,6 +215,9 @@ def test_a_baseline_has_no_topics(cli, tmp_path):
         (["--seed", -1], "--seed"),
         (["--model", "bert"], "invalid choice"),
         (["--resume", "--overwrite"], "not allowed with"),
+        (["--encoding", "hex"], "not an encoding of text"),
+        (["--delimiter", "::"], "one character"),
+        (["--vectors", "any.txt", "--embedding-dim", 4], "--embedding-dim cannot go with --vectors"),
         (["stray"], "unrecognized arguments: stray"),
         (["--device", "gpu"], "cannot use --device gpu"),
         (["--device", "cuda:99"], "cannot use --device cuda:99"),
@@ -134,7 +231,7 @@ def test_a_bad_option_gets_one_line(train, tmp_path, options, cause):
 
 def test_missing_files_get_one_line_before_any_training(train, cli, corpus, stored, tmp_path):
     assert cli("evaluate", corpus, stored).refused(corpus, "not a model folder")
-    assert cli("evaluate", stored, tmp_path / "absent").refused("absent is not a folder")
+    assert cli("evaluate", stored, tmp_path / "absent").refused("absent: No such file")
     assert cli("predict", stored, tmp_path / "absent").refused("absent: No such file")
     (corpus / "test_labels.txt").unlink()
     assert train(tmp_path / "out").refused("test_labels.txt: No such file")

@@ -93,7 +93,10 @@ ROWS = [("Rain, and\nfog", "weather", "0042"), ("A goal", "sport|team games", "7
         ('Labels , Text ,notes,ID,\nweather, "Rain, and\nfog",x,0042,\n\nsport|team games , A goal,,7,\n', {}),
         (CLEAN.replace("\n7", "\n\ufeffid,text,labels\n7"), {}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
-        (CLEAN.replace("id,text,labels", "Nr,Body,Tags"), {"text_column": "body", "labels_column": "tags", "id_column": "nr"}),
+        (
+            CLEAN.replace("id,text,labels", "Nr,Body,Tags"),
+            {"text_column": "body", "labels_column": "tags", "id_column": "nr"},
+        ),
         (CLEAN.removeprefix("id,text,labels\n"), {"text_column": "2", "labels_column": "3", "id_column": "1"}),
         (CLEAN, {"text_column": "2", "labels_column": "3", "id_column": "1"}),
     ],
@@ -187,7 +190,11 @@ def test_a_record_comes_before_anything_beyond_it_is_read():
         (["café"], {"known": ["cafe\u0301"]}, [["cafe\u0301"]]),
         (["Art", "ART", "\uff21rt", "Art"], {}, [["Art"]] * 4),
         (["US", "us"], {"keep_label_case": True}, [["US"], ["us"]]),
-        ([7, 7.0, float("nan"), None, np.array(["b", "a"]), {"x, y"}], {}, [["7"], ["7"], [], [], ["a", "b"], ["x, y"]]),
+        (
+            [7, 7.0, float("nan"), None, np.array(["b", "a"]), {"x, y"}],
+            {},
+            [["7"], ["7"], [], [], ["a", "b"], ["x, y"]],
+        ),
     ],
 )
 def test_the_labels_in_a_column(cells, options, expected):

@@ -7,11 +7,16 @@ import pytest
 import torch
 
 from classify.paths import STORED, contents
-from tae_fast.classify import folder
+from tae_fast.classify import folder, keeping, load
 from tae_fast.classify.classifier import Classifier
+from tae_fast.classify.training.loop import Trainer
 
 
-def test_version_1_opens_predicts_and_resumes(stored, cli):
+def history(path):
+    return load(path).run.history
+
+
+def test_version_1_opens_predicts_and_resumes(stored, cli, no_plot):
     """The stored files are never to be written again: a new version of the format gets files of its own."""
     classifier = folder.load(stored)
     for text, expected in json.loads((STORED / "version-1-predictions.json").read_text("utf-8")).items():
@@ -19,11 +24,21 @@ def test_version_1_opens_predicts_and_resumes(stored, cli):
             [prediction] = predictor.predict([text], 3)
             assert prediction.labels == list(expected)
             assert prediction.scores == pytest.approx(list(expected.values()), abs=1e-4)
-    before = folder.load_run(stored)[0].history
+    before = history(stored)
     assert cli("train", STORED / "version-1-corpus", "--out", stored, "--resume", "--epochs", 4).status == 0
-    after = folder.load_run(stored)[0].history
+    after = history(stored)
     assert after[:-1] == before
     assert after[-1]["loss"] < before[0]["loss"]
+    assert load(stored).classifier.words("C++ but\u00adter") == ["c", "but", "ter"], "it keeps its word rules"
+
+
+def test_version_1_gets_a_threshold_from_resuming_and_keeps_its_weights(stored, cli, no_plot, tmp_path):
+    (texts := tmp_path / "texts.txt").write_text("rain\nthe match\n")
+    before = cli("predict", stored, texts).out
+    assert cli("predict", stored, texts, "--threshold", "auto").refused("no tuned threshold", "--resume")
+    assert cli("train", STORED / "version-1-corpus", "--out", stored, "--resume").status == 0
+    assert cli("predict", stored, texts, "--threshold", "auto").status == 0
+    assert cli("predict", stored, texts).out == before
 
 
 def test_loading_leaves_the_random_state_alone(stored):
@@ -77,14 +92,72 @@ def test_a_kill_at_any_step_of_any_save_leaves_a_good_folder(train, stored, tmp_
     seen = []
     for snapshot in snapshots:
         if (snapshot / folder.MANIFEST).exists():
-            folder.load(snapshot)
-            seen.append(len(folder.load_run(snapshot)[0].history))
+            seen.append(len(history(snapshot)))
         else:
             seen.append(0)
-        if seen[-1] != 3:  # the stored model, which has had 3 epochs, is another run
+        if seen[-1] != 3 or (snapshot / folder.NEXT).exists():  # the stored model has had 3 epochs
             assert train(snapshot, "--resume").status == 0
             assert contents(snapshot) == contents(out)
-    assert list(dict.fromkeys(seen)) == [3 if replacing else 0, 1, 2]
+    assert list(dict.fromkeys(seen)) == ([3, 2] if replacing else [0, 1, 2])
+
+
+def interrupt(monkeypatch, epochs_done):
+    epoch = Trainer.epoch
+
+    def stopped(self):
+        if len(self.run.history) == epochs_done:
+            monkeypatch.setattr(Trainer, "epoch", epoch)
+            raise KeyboardInterrupt
+        return epoch(self)
+
+    monkeypatch.setattr(Trainer, "epoch", stopped)
+
+
+@pytest.mark.parametrize("epochs_done", [0, 1])
+@pytest.mark.parametrize("replacing", [False, True])
+def test_after_ctrl_c_a_bare_resume_finishes_the_same_run(
+    train, cli, corpus, stored, tmp_path, monkeypatch, epochs_done, replacing
+):
+    (vectors := tmp_path / "vectors.txt").write_text("the 1 2\nrain 3 4\n")
+    options = "--overwrite", "--seed", 3, "--vectors", vectors
+    train(tmp_path / "whole", *options)
+    out, before = stored if replacing else tmp_path / "new", contents(stored)
+    interrupt(monkeypatch, epochs_done)
+    status, _, messages = train(out, *options)
+    assert status == 130
+    assert "interrupted; --resume" in messages
+    assert before.items() <= contents(stored).items(), "the finished model stays"
+    assert cli("train", corpus, "--out", out, "--resume").status == 0
+    assert contents(out) == contents(tmp_path / "whole")
+
+
+def test_resuming_is_not_advised_before_the_run_is_on_record(train, tmp_path, monkeypatch):
+    def stopped(*arguments, **keywords):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "__init__", stopped)
+    assert train(tmp_path / "out").err == "tae-fast: error: interrupted\n"
+
+
+@pytest.mark.parametrize("step", ["tensor_name", "load_file"])
+def test_load_follows_a_save_that_removes_the_weights_it_was_about_to_read(train, stored, monkeypatch, step):
+    owner = folder if step == "tensor_name" else folder.safetensors.torch
+    original = getattr(owner, step)
+
+    def after_a_save(*arguments):
+        monkeypatch.setattr(owner, step, original)
+        assert train(stored, "--overwrite").status == 0
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, step, after_a_save)
+    assert len(history(stored)) == 2
+
+
+def test_weights_without_a_manifest_are_never_deleted(train, stored):
+    (stored / "model.json").unlink()
+    before = contents(stored)
+    assert train(stored, "--overwrite").refused("no model.json")
+    assert contents(stored) == before
 
 
 def test_a_model_is_replaced_only_when_asked_and_files_beside_it_never(train, stored):
@@ -100,7 +173,7 @@ def test_a_model_is_replaced_only_when_asked_and_files_beside_it_never(train, st
 
 
 @pytest.mark.parametrize("option", [(), ("--resume",), ("--overwrite",)])
-@pytest.mark.parametrize("name", ["notes.txt", "model.json", "convergence.png"])
+@pytest.mark.parametrize("name", ["notes.txt", "model.json", "next.json", "convergence.png"])
 def test_a_folder_of_the_user_s_is_left_untouched(train, tmp_path, name, option):
     mine = tmp_path / "mine" / name
     mine.parent.mkdir()
@@ -112,7 +185,7 @@ def test_a_folder_of_the_user_s_is_left_untouched(train, tmp_path, name, option)
 
 
 def test_two_runs_cannot_share_a_folder(train, tmp_path):
-    with folder.claim(tmp_path / "out", False):
+    with keeping.claim(tmp_path / "out", False):
         assert train(tmp_path / "out").refused("another run")
 
 
@@ -127,6 +200,7 @@ def test_resume_refuses_another_run(train, corpus, tmp_path):
     assert train(*resume, "--seed", 1).refused("--seed 0, not 1")
     assert train(*resume, "--epochs", 1).refused("already had 2")
     assert train(*resume, "--vectors", other).refused("other vectors")
+    assert train(*resume, "--validation", corpus).refused("without --validation")
     assert train(*resume).status == 0
     labels = corpus / "train_labels.txt"
     labels.write_text(labels.read_text().replace("weather", "sport", 1))
@@ -134,18 +208,25 @@ def test_resume_refuses_another_run(train, corpus, tmp_path):
     assert contents(out) == before
 
 
-def test_divergence_is_not_saved(train, tmp_path):
-    outcome = train(tmp_path / "out", "--learning-rate", 1e30)
+def test_divergence_is_not_saved(train, stored):
+    before = contents(stored)
+    outcome = train(stored, "--learning-rate", 1e30, "--overwrite", "--batch-size", 8)
     assert outcome.status == 1
     assert "diverged in epoch 1" in outcome.err
-    assert contents(tmp_path / "out") == {}
+    assert "--learning-rate" in outcome.err
+    assert contents(stored) == before
 
 
 @pytest.mark.parametrize(
     "pattern, damage, cause",
     [
         ("model.json", lambda content: content[:99], "not valid JSON"),
-        ("model.json", lambda content: content.replace(b'"version": 1', b'"version": 2'), "upgrade"),
+        ("model.json", lambda content: content.replace(b'"version": 1', b'"version": 3'), "upgrade"),
+        ("model.json", lambda content: content.replace(b'"batch_size": 4', b'"batch_size": 0'), "batch_size"),
+        ("model.json", lambda content: content.replace(b'"max_length": 500', b'"max_length": "9"'), "max_length"),
+        ("model.json", lambda content: content.replace(b'"food"', b'"sport"'), "different strings"),
+        ("model.json", lambda content: content.replace(b'"documents": 21', b'"documents": 0'), "documents"),
+        ("model.json", lambda content: content.replace(b'"weights-', b'"../weights-'), "not the name of a tensor file"),
         ("model.json", lambda content: content.replace(b'"topics": 2', b'"topics": 3'), "does not fit"),
         ("model.json", lambda content: content.replace(b'"words"', b'"terms"'), "damaged"),
         ("weights-*", lambda content: content[:-1] + b"?", "checksum"),

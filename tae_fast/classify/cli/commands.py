@@ -1,167 +1,129 @@
 """What the four commands do. Results go to standard output and progress to standard error."""
 
+import io
 import json
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, fields, replace
-from io import BufferedIOBase
-from typing import Any, cast
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, TextIO, cast
 
-import torch
-
-from tae_fast import backends
-from tae_fast.classify import folder
-from tae_fast.classify.data import vectors
-from tae_fast.classify.classifier import Classifier
-from tae_fast.classify.data.corpus import Corpus, has_split, read_corpus
+from tae_fast.classify import devices, disk, fitting, keeping
+from tae_fast.classify.cli.answers import JsonLines, Table
+from tae_fast.classify.data.corpus import has_split, read_corpus, text_file
+from tae_fast.classify.data.records import SUFFIXES, Layout, Record, read_records
 from tae_fast.classify.errors import InputError
-from tae_fast.classify.explain import page
-from tae_fast.classify.data.lines import read_lines
 from tae_fast.classify.metrics import CUTOFFS, NAMES
-from tae_fast.classify.settings import Settings
-from tae_fast.classify.training.loop import Run, Trainer, start
+from tae_fast.classify.model import TEXTS_AT_ONCE, load
+from tae_fast.classify.options import SETTINGS
 
 
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+def _layout(options: Namespace) -> Layout:
+    return Layout(**{field.name: getattr(options, field.name) for field in fields(Layout) if field.name in options})
 
 
-def _flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
+def _standard(stream: TextIO | None, name: str) -> TextIO:
+    if stream is None:
+        raise InputError(f"standard {name} is closed")
+    return stream
 
 
-def _device(options: Namespace) -> torch.device:
-    """Tries the device and a named backend now, so that neither fails after the long work."""
-    name = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.item()
-    except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the device and torch's build
-        raise InputError(f"cannot use --device {name}: {str(error).splitlines()[0]}") from error
-    if options.backend != "auto":
-        backends.load(options.backend, probe.device)
-    return probe.device
+def _check_free(options: Namespace) -> None:
+    if options.out.is_dir():
+        raise InputError(f"{options.out} is a folder; --out names a file")
+    if options.out.is_file() and not options.overwrite:
+        raise InputError(f"{options.out} exists; add --overwrite to replace it")
 
 
-@contextmanager
-def _repeatable(device: torch.device) -> Iterator[None]:
-    """On a GPU, torch's convolutions, LSTM and attention repeat only when asked to."""
-    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-def _print_scores(scores: dict[str, float]) -> None:
+def _print_scores(scores: dict[str, Any]) -> None:
     print(f"{'test, %':<8}" + "".join(f"{f'@{k}':>7}" for k in CUTOFFS))
     for name in NAMES:
         print(f"{name:<8}" + "".join(f"{100 * scores[f'{name}@{k}']:7.2f}" for k in CUTOFFS))
-
-
-def _new_settings(given: dict[str, Any]) -> Settings:
-    settings = Settings(**given)
-    for name in "topics", "per_topic", "gate":
-        if name in given and not settings.has_topics:
-            raise InputError(f"{_flag(name)} is for the TAE models, and {settings.title} has no topics")
-    return settings
-
-
-def _check_same_run(options: Namespace, given: dict[str, Any], stored: Classifier, run: Run, corpus: Corpus) -> None:
-    """Only the number of epochs may change, and an option that is left out keeps its stored value."""
-    refusal = f"cannot resume {options.out}"
-    for name, value in asdict(stored.settings).items():
-        if name != "epochs" and given.get(name, value) != value:
-            raise InputError(f"{refusal}: it was trained with {_flag(name)} {value}, not {given[name]}")
-    if given.get("epochs", len(run.history)) < len(run.history):
-        raise InputError(f"{refusal} to --epochs {given['epochs']}: it has already had {len(run.history)}")
-    if corpus.digest() != run.corpus:
-        raise InputError(f"{refusal}: it was trained on other documents or labels than those in {options.data}")
-    if options.vectors and not run.vectors:
-        raise InputError(f"{refusal}: it was trained without --vectors")
-    if options.vectors and vectors.digest(vectors.read_vectors(options.vectors, stored.vocabulary.tokens)) != run.vectors:
-        raise InputError(f"{refusal}: it was trained with other vectors than those in {options.vectors}")
-
-
-def _trainer(options: Namespace, corpus: Corpus, device: torch.device, resume: bool) -> Trainer:
-    given = {field.name: getattr(options, field.name) for field in fields(Settings) if field.name in options}
-    if not resume:
-        classifier, run = start(_new_settings(given), corpus, options.vectors, options.backend)
-        classifier.network.to(device)
-        return Trainer(classifier, run, corpus)
-    classifier = folder.load(options.out, device, options.backend)
-    run, state = folder.load_run(options.out)
-    _check_same_run(options, given, classifier, run, corpus)
-    classifier.settings = replace(classifier.settings, **given)
-    trainer = Trainer(classifier, run, corpus)
-    trainer.restore(state)
-    _say(f"resuming after epoch {len(run.history)}")
-    return trainer
+    for name in "micro-F1", "macro-F1":
+        print(f"{name:<8}{100 * scores[name]:7.2f} at the threshold {scores['threshold']:.3g}")
+    if "labels" in scores:
+        print("\nprecision  recall      F1 support  label")
+        for label, row in scores["labels"].items():
+            shown = label if label.isprintable() else repr(label)
+            shares = "".join(f"{100 * row[name]:8.2f}" for name in ("precision", "recall", "F1"))
+            print(f" {shares}{row['support']:8}  {shown}")
 
 
 def train(options: Namespace) -> None:
-    from tae_fast.classify.training.plot import convergence  # matplotlib would slow the other commands' start
-
-    device = _device(options)
-    corpus = read_corpus(options.data, "train")
-    test = read_corpus(options.data, "test") if has_split(options.data, "test") else None
-    with folder.claim(options.out, options.resume or options.overwrite) as holds_model, _repeatable(device):
-        trainer = _trainer(options, corpus, device, options.resume and holds_model)
-        classifier, run, settings = trainer.classifier, trainer.run, trainer.classifier.settings
-        with_vectors = f"{run.words_with_vectors:,} with vectors" if run.vectors else "vectors learned"
-        _say(
-            f"{settings.title} on {device}: {len(trainer.documents):,} documents and "
-            f"{len(trainer.validation.texts):,} held out, {len(classifier.label_counts):,} labels, "
-            f"{len(classifier.vocabulary.words):,} words ({with_vectors})"
-        )
-        while len(run.history) < settings.epochs:
-            epoch = trainer.epoch()
-            folder.save(options.out, classifier, run, trainer.state())
-            _say(
-                f"epoch {len(run.history)}/{settings.epochs}: loss {epoch['loss']:.5f}, "
-                f"validation P@5 {100 * epoch['P@5']:.2f}, nDCG@5 {100 * epoch['nDCG@5']:.2f}"
-            )
-        folder.finish(options.out, convergence(settings.title, run))
-        _say(f"{options.out} holds the model of epoch {run.best_epoch}")
-        if test:
-            _print_scores(folder.load(options.out, device, options.backend).evaluate(test))
-
-
-def _load(options: Namespace) -> Classifier:
-    return folder.load(options.folder, _device(options), options.backend)
+    device, layout = devices.choose(options.device, options.backend), _layout(options)
+    corpus = read_corpus(options.data, "train", layout, keeping.known_labels(options.out) if options.resume else ())
+    test_path = options.test or (options.data if has_split(options.data, "test") else None)
+    known = corpus.label_set()
+    validation, test = (path and read_corpus(path, "test", layout, known) for path in (options.validation, test_path))
+    settings = {name: getattr(options, name) for name in SETTINGS if name in options}
+    job = fitting.Job(corpus, validation, settings, options.vectors, device, options.backend, fitting.to_standard_error)
+    model = fitting.train(job, options.out, options.resume, options.overwrite)
+    if test:
+        _print_scores(model.evaluate_corpus(test))
 
 
 def evaluate(options: Namespace) -> None:
-    scores = _load(options).evaluate(read_corpus(options.data, "test"), *options.propensity)
+    _standard(sys.stdout, "output")
+    model = load(options.folder, options.device, options.backend)
+    corpus = read_corpus(options.data, "test", _layout(options), model.classifier.label_counts)
+    scores = model.evaluate_corpus(corpus, options.threshold, options.propensity, options.per_label)
     if options.json:
         print(json.dumps(scores))
     else:
         _print_scores(scores)
 
 
+@contextmanager
+def _output(path: Path | None) -> Iterator[TextIO]:
+    if path is None:
+        yield _standard(sys.stdout, "output")
+        return
+    with disk.replacing(path) as stream, io.TextIOWrapper(stream, "utf-8", "replace", newline="") as text:
+        yield text
+
+
 def predict(options: Namespace) -> None:
-    piped = options.file == "-"
-    with nullcontext(cast(BufferedIOBase, sys.stdin.buffer)) if piped else open(options.file, "rb") as stream:
-        classifier = _load(options).frozen()
-        for texts in ([line] for line in read_lines(stream, "standard input" if piped else options.file)):
-            for labels, scores in classifier.predict(texts, options.top_k):
-                print(json.dumps({"labels": labels, "scores": [float(f"{score:.6g}") for score in scores]}))
-            sys.stdout.flush()
+    source, layout = None if options.file == "-" else Path(options.file), _layout(options)
+    if source and source.is_dir():
+        source, layout = text_file(source, "test"), replace(layout, format="lines")
+    if options.out:
+        _check_free(options)
+        if source and options.out.is_file() and options.out.samefile(source):
+            raise InputError(f"{options.out} is the input; --out names another file")
+    with source.open("rb") if source else nullcontext(_standard(sys.stdin, "input").buffer) as stream:
+        model = load(options.folder, options.device, options.backend).frozen()
+        model.predict([], options.top_k, options.threshold)  # refuses a missing threshold before any input has come
+        with _output(options.out) as out:
+            delimiter = options.out and {"csv": ",", "tsv": "\t"}.get(SUFFIXES.get(options.out.suffix.lower(), ""))
+            answers = Table(out, model.labels, delimiter) if delimiter else JsonLines(out, model.labels)
+            waiting: list[Record] = []
+
+            def answer() -> None:
+                texts = [record.text for record in waiting]
+                answers.write(waiting, model.predict(texts, options.top_k, options.threshold))
+                waiting.clear()
+                out.flush()
+
+            name = source or "standard input"
+            try:
+                for record in read_records(cast(io.BufferedIOBase, stream), name, layout, labelled=False, idle=answer):
+                    waiting.append(record)
+                    if len(waiting) == TEXTS_AT_ONCE:
+                        answer()
+            except InputError:
+                answer()  # the records before the bad one
+                raise
+            answer()
 
 
 def explain(options: Namespace) -> None:
-    if options.out.exists() and not options.overwrite:
-        raise InputError(f"{options.out} exists; add --overwrite to replace it")
+    _check_free(options)
     try:
-        content = page(_load(options), options.text).encode()
+        content = load(options.folder, options.device, options.backend).explain(options.text).encode()
     except UnicodeEncodeError as error:
         raise InputError("TEXT is not UTF-8") from error
-    options.out.write_bytes(content)
-    _say(f"wrote {options.out}")
+    with disk.replacing(options.out) as stream:
+        stream.write(content)
+    fitting.to_standard_error(f"wrote {options.out}")

@@ -1,24 +1,17 @@
-"""The command line: its options, and how a failure reaches the user."""
+"""The command line's options."""
 
-import math
-import os
-import sys
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-
 from tae_fast.arguments import BACKENDS, GATES
-from tae_fast.backends.interface import BackendUnavailable
-from tae_fast.classify.errors import InputError
+from tae_fast.classify.data.records import FORMATS
 from tae_fast.classify.metrics import Propensity
-from tae_fast.classify.settings import MODELS, Settings
+from tae_fast.classify.options import COUNT, POSITIVE, PROBABILITY, SETTINGS, Range
+from tae_fast.classify.settings import MODELS, RECIPES
 
-EXTRA = "filelock", "matplotlib", "regex", "safetensors", "tqdm"
-DATA = "a folder with {0}_raw_texts.txt (a document a line) and {0}_labels.txt (its labels, with spaces between)"
+DATA = "a .csv, .tsv or .jsonl file, or a folder with {0}_raw_texts.txt and {0}_labels.txt"
 
 
 class _Parser(ArgumentParser):
@@ -26,51 +19,93 @@ class _Parser(ArgumentParser):
         self.exit(2, f"tae-fast: error: {message} (see `{self.prog} --help`)\n")
 
 
-def _number(kind: type, allowed: Callable[[float], bool], expected: str) -> Callable[[str], Any]:
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _within(allowed: Range, *words: str) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         try:
-            if allowed(value := kind(text)):
-                return value
+            return text if text in words else allowed.check("", allowed.kind(text))
         except ValueError:
-            pass
-        raise ArgumentTypeError(f"expected {expected}, not {text!r}")
+            raise ArgumentTypeError(f"expected {' or '.join([*words, allowed.expected])}, not {text!r}") from None
 
     return convert
 
 
-_count = _number(int, lambda value: 1 <= value < 2**31, "a whole number of 1 or more")
-_seed = _number(int, lambda value: 0 <= value < 2**63, "a whole number from 0 to 2^63 - 1")
-_positive = _number(float, lambda value: 0 < value < math.inf, "a number above 0")
-_fraction = _number(float, lambda value: 0 <= value < 1, "a number from 0 to below 1")
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, UnicodeError):
+        raise ArgumentTypeError(f"{name!r} is not an encoding of text; try utf-16 or cp1252") from None
+    return name
+
+
+def _separator(text: str) -> str:
+    if not text:
+        raise ArgumentTypeError("expected a separator, not ''")
+    return {"\\t": "\t", "\\n": "\n"}.get(text, text)
+
+
+def _delimiter(text: str) -> str:
+    if len(delimiter := _separator(text)) != 1 or delimiter in ' "\r\n':
+        raise ArgumentTypeError(f"expected one character such as ';' or '\\t', not {text!r}")
+    return delimiter
+
+
+def _add_file_options(command: ArgumentParser) -> None:
+    group = command.add_argument_group("reading files", argument_default=SUPPRESS)
+    add, column = group.add_argument, "by name, or by position from 1 where there is no header"
+    add("--format", choices=FORMATS, help="(default: by the file's name)")
+    add("--encoding", type=_encoding, metavar="NAME", help="(default: utf-8)")
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="between a table's columns (default: as in its header)")
+    add("--text-column", metavar="COLUMN", help=f"{column} (default: text)")
+    add("--labels-column", metavar="COLUMN", help="(default: labels)")
+    add("--id-column", metavar="COLUMN", help="(default: id, if there is one)")
+    add(
+        "--label-separator",
+        type=_separator,
+        metavar="TEXT",
+        help="between a cell's labels, or none for one label a cell",
+    )
+    add("--keep-label-case", action="store_true", help="tell labels apart that differ only in letter case")
 
 
 def _add_train_options(train: ArgumentParser) -> None:
-    def setting(group: Any, name: str, meaning: str, **keywords: Any) -> None:
-        """Absent from the result unless given, which is how --resume tells a change from a default."""
-        default = getattr(Settings, name.replace("-", "_"))
-        group.add_argument(f"--{name}", default=SUPPRESS, help=f"{meaning} (default: {default})", **keywords)
-
-    count = {"type": _count, "metavar": "N"}
+    test = DATA.format("test")
     train.add_argument("data", type=Path, metavar="DATA", help=DATA.format("train"))
     train.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder for the model")
     existing = train.add_mutually_exclusive_group()
-    existing.add_argument("--resume", action="store_true", help="go on from the last epoch in DIR, if it has one")
-    existing.add_argument("--overwrite", action="store_true", help="replace the model in DIR")
-    setting(train, "model", "the classifier", choices=MODELS)
-    embedding = train.add_mutually_exclusive_group()
-    embedding.add_argument("--vectors", type=Path, metavar="FILE", help="frozen word vectors: GloVe text, or its .gz")
-    setting(embedding, "embedding-dim", "the width of the vectors that are learned without --vectors", **count)
-    setting(train, "topics", "the number of topics", **count)
-    setting(train, "per-topic", "give each topic its own attention weights", action="store_true")
-    setting(train, "gate", "what the gate weighs", choices=GATES)
-    setting(train, "epochs", "the passes over the data, counting those before a --resume", **count)
-    setting(train, "batch-size", "the documents in a batch", **count)
-    setting(train, "learning-rate", "Adam's step size", type=_positive, metavar="RATE")
-    setting(train, "max-length", "the words read from the start of a document", **count)
-    setting(train, "vocabulary-size", "the number of frequent words kept", **count)
-    setting(train, "validation-size", "the documents held out to choose the epoch, at most a fifth", **count)
-    setting(train, "word-drop", "the share of words removed from training documents", type=_fraction, metavar="SHARE")
-    setting(train, "seed", "decides everything random", type=_seed, metavar="N")
+    existing.add_argument("--resume", action="store_true", help="go on with the last run that began in DIR")
+    existing.add_argument("--overwrite", action="store_true", help="replace the model in DIR once training has ended")
+    train.add_argument("--validation", type=Path, metavar="FILE", help=f"to choose the epoch and threshold by: {test}")
+    train.add_argument("--test", type=Path, metavar="FILE", help="to score the model on (default: DATA's test files)")
+    train.add_argument("--vectors", type=Path, metavar="FILE", help="frozen word vectors: GloVe text, or its .gz")
+
+    # A setting is absent from the result unless given, which is how the recipe and --resume know what to fill in.
+    group = train.add_argument_group("settings", "The recipe chooses those left out.", argument_default=SUPPRESS)
+
+    def number(name: str, meaning: str, metavar: str = "N") -> None:
+        group.add_argument(flag(name), type=_within(SETTINGS[name]), metavar=metavar, help=meaning)
+
+    group.add_argument("--recipe", choices=RECIPES, help=f"the set of defaults (default: {RECIPES[0]})")
+    group.add_argument("--model", choices=MODELS, help="the classifier (default: vanilla)")
+    number("topics", "the number of topics")
+    group.add_argument("--per-topic", action="store_true", help="give each topic its own attention weights")
+    group.add_argument("--gate", choices=GATES, help="what the gate weighs")
+    number("attention_dim", "the width at which words and topics are compared")
+    number("embedding_dim", "the width of the word vectors that are learned without --vectors")
+    group.add_argument("--words", choices=["standard", "spaces"], help="spaces: the texts are already split into words")
+    number("max_length", "the words read from the start of a document")
+    number("vocabulary_size", "the number of frequent words kept")
+    number("letter_runs", "the number of frequent runs of letters kept, which give unseen words a meaning")
+    number("epochs", "the passes over the data, counting those before a --resume")
+    number("patience", "stop after so many epochs without a better one; 0 is never")
+    number("batch_size", "the documents in a batch")
+    number("learning_rate", "Adam's step size", "RATE")
+    number("validation_size", "the documents held out without --validation, at most a fifth")
+    number("word_drop", "the share of words removed from training documents", "SHARE")
+    number("seed", "decides everything random (default: 0)")
 
 
 def _parser() -> ArgumentParser:
@@ -81,28 +116,37 @@ def _parser() -> ArgumentParser:
         subparser = commands.add_parser(name, help=purpose, description=purpose)
         if name != "train":
             subparser.add_argument("folder", type=Path, metavar="DIR", help="a model folder")
+        if name != "explain":
+            _add_file_options(subparser)
         where = subparser.add_argument_group("where it runs")
         where.add_argument("--device", help="as torch names it (default: cuda if there is one, or else cpu)")
         where.add_argument("--backend", choices=BACKENDS, default="auto", help="TAE's kernels (default: auto)")
         return subparser
 
-    _add_train_options(command("train", "train a model on a corpus"))
+    _add_train_options(command("train", "train a model on labelled documents"))
+    threshold: dict[str, Any] = {"type": _within(PROBABILITY, "auto"), "metavar": "SCORE"}
 
-    evaluate = command("evaluate", "score a model on a corpus's test documents")
+    evaluate = command("evaluate", "score a model on labelled documents")
     evaluate.add_argument("data", type=Path, metavar="DATA", help=DATA.format("test"))
-    evaluate.add_argument("--json", action="store_true", help='print fractions under "P@1", "nDCG@3" and so on')
+    evaluate.add_argument("--json", action="store_true", help='print fractions under "P@1", "micro-F1" and so on')
+    evaluate.add_argument("--per-label", action="store_true", help="add each label's precision, recall and F1")
+    evaluate.add_argument("--threshold", **threshold, help="the score that a label needs, for F1 (default: the tuned)")
     evaluate.add_argument(
         "--propensity",
-        type=_positive,
+        type=_within(POSITIVE),
         nargs=2,
         default=(Propensity.a, Propensity.b),
         metavar=("A", "B"),
         help=f"the constants of PSP and PSnDCG (default: {Propensity.a} {Propensity.b})",
     )
 
-    predict = command("predict", "read a document a line, and write its labels and scores as a line of JSON")
-    predict.add_argument("file", nargs="?", default="-", metavar="FILE", help="(default: standard input)")
-    predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="labels for each document (default: 5)")
+    predict = command("predict", "write each document's labels and scores as a line of JSON")
+    inputs = "a document a line, a .csv, .tsv or .jsonl file, or a folder of test texts (default: standard input)"
+    predict.add_argument("file", nargs="?", default="-", metavar="FILE", help=inputs)
+    predict.add_argument("--top-k", type=_within(COUNT), metavar="K", help="the most labels to give (default: 5)")
+    predict.add_argument("--threshold", **threshold, help="give every label with this score; auto is the tuned one")
+    predict.add_argument("--out", type=Path, metavar="FILE", help="write to this file: a table if it is .csv or .tsv")
+    predict.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
 
     explain = command("explain", "write a page that shows each topic's attention over a text's words")
     explain.add_argument("text", metavar="TEXT", help="the document itself")
@@ -111,41 +155,13 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _fail(message: str, status: int = 1) -> int:
-    print(f"tae-fast: error: {message}", file=sys.stderr)
-    return status
-
-
-def main(argv: list[str]) -> int:
-    """Runs one command and returns the exit status."""
+def parse(argv: list[str]) -> Namespace:
+    """Raises SystemExit after the help or a mistake."""
     parser = _parser()
-    try:
-        options, rest = parser.parse_known_args(argv)
-        # Before Python 3.12, argparse loses an optional positional that follows an option: `DIR --top-k 3 FILE`.
-        if getattr(options, "file", None) == "-" and rest and (rest[0] == "-" or not rest[0].startswith("-")):
-            options.file = rest.pop(0)
-        if rest:
-            parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    except SystemExit as stop:
-        return int(stop.code or 0)
-    if missing := [name for name in EXTRA if find_spec(name) is None]:
-        return _fail(f"{options.command} needs the `classify` extra; `pip install {' '.join(missing)}` completes it")
-
-    from tae_fast.classify.cli import commands
-
-    try:
-        getattr(commands, options.command)(options)
-        sys.stdout.flush()
-    except (InputError, BackendUnavailable) as error:
-        return _fail(str(error))
-    except BrokenPipeError:  # the reader has had enough, as `head` does; Python's last flush must not complain
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0 if options.command == "predict" else 141
-    except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except torch.OutOfMemoryError:
-        return _fail("the GPU is out of memory; try --device cpu, or train with a lower --batch-size or --max-length")
-    except KeyboardInterrupt:
-        advice = "; --resume goes on from the last whole epoch" if options.command == "train" else ""
-        return _fail(f"interrupted{advice}", 130)
-    return 0
+    options, rest = parser.parse_known_args(argv)
+    # Before Python 3.12, argparse loses an optional positional that follows an option: `DIR --top-k 3 FILE`.
+    if getattr(options, "file", None) == "-" and rest and (rest[0] == "-" or not rest[0].startswith("-")):
+        options.file = rest.pop(0)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return options

@@ -25,6 +25,10 @@ class Corpus:
             digest.update(json.dumps(document).encode())
         return digest.hexdigest()
 
+    def label_set(self) -> dict[str, None]:
+        """The labels as an ordered set."""
+        return dict.fromkeys(label for labels in self.labels for label in labels)
+
     def without_blanks(self) -> "Corpus":
         """A document with neither text nor labels is an empty row, which only some formats can hold."""
         kept = [index for index, text in enumerate(self.texts) if text or self.labels[index]]
@@ -160,7 +164,7 @@ def as_corpus(
             cells.append(cell)
             continue
         items = cell.tolist() if hasattr(cell, "tolist") else cell
-        items = items if isinstance(items, list | tuple | set | frozenset) else [items]
+        items = items if isinstance(items, list | tuple | set | frozenset | range) else [items]
         cells.append([_label(item, index) for item in items if not _is_missing(item)])
     if len(set(map(len, cells))) == 1 and len(cells[0]) > 1 and not isinstance(cells[0], str):
         names = {label for cell in cells for label in cell}

@@ -121,5 +121,7 @@ def unify(documents: Sequence[Iterable[str]], known: Collection[str] = (), keep_
     for label in sorted(counts.keys() - chosen, key=lambda label: (-counts[label], label != identity(label), label)):
         if re.search("[\ud800-\udfff]", label):
             raise InputError(f"the label {label[:80]!a} holds half of a character")
-        chosen[label] = identity(label) and spellings.setdefault(identity(label), " ".join(compose(label, "NFC").split()))
+        chosen[label] = identity(label) and spellings.setdefault(
+            identity(label), " ".join(compose(label, "NFC").split())
+        )
     return [sorted({chosen[label] for label in labels} - {""}) for labels in documents]

@@ -19,7 +19,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from tae_fast.classify.data.lines import LONGEST_RECORD
-from tae_fast.classify.data.vocabulary import FIRST_WORD, Vocabulary
 from tae_fast.classify.data.words import normalize
 from tae_fast.classify.errors import InputError
 
@@ -103,12 +102,3 @@ def digest(found: dict[str, Tensor]) -> str:
     for word in sorted(found):
         hashed.update(word.encode() + found[word].numpy().tobytes())
     return hashed.hexdigest()
-
-
-def embedding_table(found: dict[str, Tensor], vocabulary: Vocabulary) -> Tensor:
-    """[tokens, E]. A word with no vector gets a random one of the same scale; padding and unknown words get zeros."""
-    known = torch.stack(list(found.values()))
-    table = torch.randn(len(vocabulary), known.shape[1]) * known.square().mean().sqrt()
-    table[:FIRST_WORD] = 0
-    table[vocabulary.encode(list(found))] = known
-    return table

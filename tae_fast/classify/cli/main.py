@@ -1,0 +1,69 @@
+"""Running a command, and how a failure reaches the user."""
+
+import io
+import os
+import sys
+from importlib.util import find_spec
+
+from tae_fast.backends.interface import BackendUnavailable
+from tae_fast.classify.errors import InputError, Resumable, SettingError, is_out_of_memory
+
+EXTRA = "filelock", "matplotlib", "regex", "safetensors", "tqdm"
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(f"tae-fast: error: {message}", file=sys.stderr)
+    return status
+
+
+def _flush() -> None:
+    """Output that cannot be written is dropped, or Python's own last flush would complain of it again."""
+    if sys.stdout:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
+
+
+def main(argv: list[str]) -> int:
+    """Runs one command and returns the exit status."""
+    sys.stderr = sys.stderr or io.StringIO()  # without it, `print` would send the progress to standard output
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if missing := [name for name in EXTRA if find_spec(name) is None]:
+        return _fail(f"the commands need the `classify` extra; `pip install {' '.join(missing)}` completes it")
+
+    from tae_fast.classify.cli import commands, parser
+
+    try:
+        options = parser.parse(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    try:
+        try:
+            getattr(commands, options.command)(options)
+        finally:
+            _flush()
+    except SettingError as error:
+        return _fail(error.spelled(parser.flag))
+    except (InputError, BackendUnavailable) as error:
+        return _fail(str(error))
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        return 0 if options.command == "predict" else 141
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        sizes = "--batch-size, --max-length, --vocabulary-size or --embedding-dim"
+        advice = f"; try a lower {sizes}" if options.command == "train" else ""
+        on_gpu = "CUDA" in str(error) or "HIP" in str(error)
+        return _fail(
+            f"the GPU is out of memory{advice}; --device cpu avoids it" if on_gpu else f"out of memory{advice}"
+        )
+    except KeyboardInterrupt as interrupt:
+        return _fail(
+            "interrupted; --resume goes on with this run" if isinstance(interrupt, Resumable) else "interrupted", 130
+        )
+    return 0
