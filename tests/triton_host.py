@@ -136,7 +136,7 @@ def check(stub: ctypes.CDLL, driver: Any) -> None:
 
 def microseconds(call: Callable[[], Any]) -> float:
     call()
-    return min(timeit.repeat(call, number=20, repeat=50)) / 20 * 1e6
+    return min(timeit.repeat(call, number=2, repeat=400)) / 2 * 1e6
 
 
 def time() -> None:
