@@ -12,8 +12,8 @@ from tae_fast.classify.networks.head import LabelHead, Targets
 from tae_fast.classify.networks.network import Normalize, WordNetwork
 
 
-def _scaling(normalize: bool) -> nn.Module:
-    return Normalize() if normalize else nn.Identity()
+def _scaling(normalize: bool, width: int) -> nn.Module:
+    return Normalize(width) if normalize else nn.Identity()
 
 
 def max_pool(states: Tensor, lengths: Tensor, parts: int) -> Tensor:
@@ -38,7 +38,7 @@ class XMLCNN(WordNetwork):
         super().__init__(embedding, word_dropout)
         self.backbone = Convolutions(embedding.embedding_dim)
         pooled = len(Convolutions.windows) * self.parts * Convolutions.width
-        activation = nn.Sequential(nn.ReLU(), _scaling(normalize))
+        activation = nn.Sequential(nn.ReLU(), _scaling(normalize, 512))
         self.output = nn.Sequential(nn.Linear(pooled, 512), activation, Dropout(0.5), LabelHead(512, num_labels))
 
     def features(self, documents: Batch | Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class BiLSTMAttention(WordNetwork):
         super().__init__(embedding, word_dropout)
         self.backbone = BiLSTM(embedding.embedding_dim)
         self.score = nn.Sequential(nn.Linear(BiLSTM.width, 512), nn.Tanh(), nn.Linear(512, 1, bias=False))
-        self.normalize = _scaling(normalize)
+        self.normalize = _scaling(normalize, BiLSTM.width)
         self.output = LabelHead(BiLSTM.width, num_labels)
 
     def features(self, documents: Batch | Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class AttentionXML(WordNetwork):
         super().__init__(embedding, word_dropout)
         self.backbone = BiLSTM(embedding.embedding_dim)
         self.queries = nn.Parameter(nn.init.xavier_uniform_(torch.empty(num_labels, BiLSTM.width)))
-        self.normalize = _scaling(normalize)
+        self.normalize = _scaling(normalize, BiLSTM.width)
         self.output = nn.Sequential(nn.Linear(BiLSTM.width, 256), nn.ReLU(inplace=True), LabelHead(256, 1))
 
     def features(self, documents: Batch | Tensor) -> Tensor:
@@ -122,7 +122,7 @@ class BertXML(WordNetwork):
         self.backbone = Transformer(width, count + max_length)
         self.last = Transformer.layer(width)
         joined = count * width
-        activation = nn.Sequential(nn.ELU(), _scaling(normalize))
+        activation = nn.Sequential(nn.ELU(), _scaling(normalize, joined))
         self.output = nn.Sequential(nn.ELU(), nn.Linear(joined, joined), activation, LabelHead(joined, num_labels))
 
     def features(self, documents: Batch | Tensor) -> Tensor:

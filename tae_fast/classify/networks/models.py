@@ -40,7 +40,7 @@ class TAEClassifier(WordNetwork):
         encoders = [TAE(width, **keywords) for width in widths]
         self.encoders = nn.ModuleList(encoders)
         # TAE's output is a sum over the topics, so the knee grows with them.
-        self.normalize = Normalize(encoders[0].num_topics / 300) if normalize else nn.Identity()
+        self.normalize = Normalize(sum(widths), encoders[0].num_topics / 300) if normalize else nn.Identity()
         self.dropout = Dropout(dropout)
         self.output = LabelHead(sum(widths), num_labels)
 

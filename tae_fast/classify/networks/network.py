@@ -10,14 +10,30 @@ from tae_fast.classify.networks.head import LabelHead, Targets
 
 
 class Normalize(nn.Module):
-    """Scales features to a root mean square of 1. Those well below `knee` stay small: little evidence is not much."""
+    """Scales each document's features to a root mean square of 1, and takes away what all documents share.
 
-    def __init__(self, knee: float = 0.1) -> None:
+    Features well below `knee` stay small, so that little evidence does not pass for much. Without the second step, a
+    rare label that learns from one document would rise for all of them. As in batch normalisation, training takes the
+    batch's mean, and prediction a running one.
+    """
+
+    mean: Tensor
+    inertia = 8  # the running mean counts as so many documents of the batch, so that even a batch of one learns
+
+    def __init__(self, width: int, knee: float = 0.1) -> None:
         super().__init__()
         self.knee = knee
+        self.register_buffer("mean", torch.zeros(width))
 
     def forward(self, features: Tensor) -> Tensor:
-        return features * (features.square().mean(-1, keepdim=True) + self.knee**2).rsqrt()
+        features = features * (features.square().mean(-1, keepdim=True) + self.knee**2).rsqrt()
+        if not self.training:
+            return features - self.mean
+        rows = features.flatten(0, -2)
+        total, count = rows.sum(0), len(rows)
+        mean = (total + self.inertia * self.mean) / (count + self.inertia)
+        self.mean.lerp_(total.detach().to(self.mean.dtype) / count, 0.1)
+        return features - mean
 
 
 class Network(nn.Module):

@@ -135,8 +135,10 @@ class Trainer:
 
     def _averages(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each weight that has an average: its name, that average, and itself."""
-        pairs = zip(self.classifier.network.named_parameters(), self.network.parameters(), strict=True)
-        return ((name, average.data, weight.data) for (name, average), weight in pairs if average is not weight)
+        weights = self.network.state_dict(keep_vars=True)
+        for name, average in self.classifier.network.state_dict(keep_vars=True).items():
+            if average is not weights[name]:
+                yield name, average.data, weights[name].data
 
     def steps(self) -> Iterator[Tensor]:
         """The next epoch's updates, yielding each loss."""

@@ -65,8 +65,8 @@ def _states(network: nn.Module, optimizers: list[Optimizer]) -> Iterable[tuple[s
 
 
 def save_state(network: nn.Module, optimizers: list[Optimizer]) -> dict[str, Tensor]:
-    """The trained weights under "NAME/weight", and beside each the parts of its optimizer's state."""
-    return {
+    """The buffers and trained weights under "NAME/weight", and beside each the parts of its optimizer's state."""
+    return {f"{name}/weight": buffer for name, buffer in network.named_buffers()} | {
         f"{name}/{part}": torch.as_tensor(value)
         for name, weight, optimizer in _states(network, optimizers)
         for part, value in {"weight": weight, **optimizer.state[weight]}.items()
@@ -75,6 +75,8 @@ def save_state(network: nn.Module, optimizers: list[Optimizer]) -> dict[str, Ten
 
 @torch.no_grad()
 def load_state(network: nn.Module, optimizers: list[Optimizer], state: Mapping[str, Tensor]) -> None:
+    for name, buffer in network.named_buffers():
+        buffer.copy_(state[f"{name}/weight"])
     for name, weight, optimizer in _states(network, optimizers):
         weight.copy_(state[f"{name}/weight"])
         for part in "step", "exp_avg", "exp_avg_sq", "squares":

@@ -13,7 +13,7 @@ from tae_fast.classify.errors import SettingError
 from tae_fast.classify.networks.models import VanillaTAE
 from tae_fast.classify.settings import RECIPES, Settings
 
-MOST_ROWS = 100_000  # of words, and of runs
+MOST_WORDS, MOST_RUNS = 60_000, 30_000
 FEW_TOKENS = 20_000  # below this, even a word that comes once is worth a row
 MANY_LABELS = 2_000  # from here on, the head's backward is worth sampling
 VECTOR_SPREAD = 0.03  # the standard deviation at which the fast recipe starts learned vectors
@@ -42,9 +42,9 @@ def _clip(value: int, lowest: int, highest: int) -> int:
     return max(lowest, min(value, highest))
 
 
-def _worth_a_row(found: Counter[str], counts: Counts) -> int:
+def _worth_a_row(found: Counter[str], counts: Counts, most: int) -> int:
     fewest = 1 if counts.words.total() < FEW_TOKENS else 2
-    return _clip(sum(count >= fewest for count in found.values()), 1, MOST_ROWS)
+    return _clip(sum(count >= fewest for count in found.values()), 1, most)
 
 
 def _fast(given: Settings, options: Mapping[str, Any], counts: Counts, frozen_vectors: bool) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def _fast(given: Settings, options: Mapping[str, Any], counts: Counts, frozen_ve
     return {
         "gate": "feature",
         "attention_dim": 32,
-        "vocabulary_size": min(len(counts.words), MOST_ROWS) if frozen_vectors else _worth_a_row(counts.words, counts),
+        "vocabulary_size": min(len(counts.words), MOST_WORDS) if frozen_vectors else _worth_a_row(counts.words, counts, MOST_WORDS),
         "epochs": _clip(400_000 // counts.documents, 8, 30),
         "patience": 0 if "epochs" in options else 3,
         "batch_size": batch_size,
@@ -73,7 +73,7 @@ def choose(options: Mapping[str, Any], counts: Counts, frozen_vectors: bool) -> 
     runs: Counter[str] = Counter()
     if options.get("letter_runs", given.recipe == "fast" and not frozen_vectors):
         runs = count_runs(counts.words)
-        chosen["letter_runs"] = _worth_a_row(runs, counts)
+        chosen["letter_runs"] = _worth_a_row(runs, counts, MOST_RUNS)
     settings = Settings(**{**chosen, "recipe": given.recipe, "prior_for_unknown": True, **options})
     words = [word for word, _ in counts.words.most_common(settings.vocabulary_size)]
     return settings, Vocabulary(words, [run for run, _ in runs.most_common(settings.letter_runs)])
