@@ -72,7 +72,7 @@ def choose(options: Mapping[str, Any], counts: Counts, frozen_vectors: bool) -> 
     chosen = _fast(given, options, counts, frozen_vectors) if given.recipe == "fast" else {}
     runs: Counter[str] = Counter()
     if options.get("letter_runs", given.recipe == "fast" and not frozen_vectors):
-        runs = count_runs(counts.words)
+        runs = Counter(count_runs(counts.words))
         chosen["letter_runs"] = _worth_a_row(runs, counts, MOST_RUNS)
     settings = Settings(**{**chosen, "recipe": given.recipe, "prior_for_unknown": True, **options})
     words = [word for word, _ in counts.words.most_common(settings.vocabulary_size)]
