@@ -1,6 +1,6 @@
 """The grid of the paper's Table 6, and one run's figures on it."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,7 +16,11 @@ class Shape(NamedTuple):
     labels: int
 
 
-CORPORA = {"CiteULike-t": Shape(256, 8_311), "EUR-Lex": Shape(500, 3_956), "Wiki10-31K": Shape(500, 30_938)}
+PAPERS = {"CiteULike-t": Shape(256, 8_311), "EUR-Lex": Shape(500, 3_956), "Wiki10-31K": Shape(500, 30_938)}
+REAL_TEXT = "Abstracts"
+CORPORA = {**PAPERS, REAL_TEXT: Shape(500, 22_625)}  # real documents are cut at that length; tib-sid-en's labels
+ROUNDS = {"cpu": 5, "cuda": 30}  # at most
+SECONDS, CLOSE_SECONDS = 1.0, 3.0  # after which a contender has no further round
 FAMILIES = {  # the models that the paper compares with one another, which are timed in turns
     "vectors": ["vanilla"],
     "cnn": ["xmlcnn", "tae-xmlcnn"],
@@ -64,14 +68,16 @@ def parameters(corpus: str, model: str, architecture: str) -> int:
 class Figures:
     """From the `extra_info` of Table 6's benchmarks."""
 
-    def __init__(self, infos: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, infos: Sequence[dict[str, Any]]) -> None:
+        """Of two results for one cell, the later counts."""
+        self.lengths = {info["corpus"]: info["mean_length"] for info in infos}
         self.seconds = {(i["corpus"], i["mode"], name): time for i in infos for name, time in i["seconds"].items()}
-        self.timed = [corpus for corpus in CORPORA if any(key[0] == corpus for key in self.seconds)]
+        self.timed = [corpus for corpus in CORPORA if corpus in self.lengths]
 
     def get(self, corpus: str, quantity: str, model: str, variant: Variant) -> float | None:
         """`quantity` is "parameters", or "train" or "test" for the seconds of a batch. None if it was not run."""
         if quantity == "parameters":
             return parameters(corpus, model, variant.architecture)
-        forms = ["fused"] if variant.fused else ["loop", "broadcast"]
+        forms = ["fused"] if variant.fused else ["loop", "compiled", "broadcast"]
         keys = [(corpus, quantity, contender(model, variant.architecture, form)) for form in forms]
         return min((self.seconds[key] for key in keys if key in self.seconds), default=None)

@@ -1,7 +1,9 @@
 """Turns saved benchmark results into the tables and the plot of docs/table6.md.
 
-pytest bench/test_table6.py bench/test_frozen.py --benchmark-only --benchmark-json=table6.json
+pytest bench/test_table6.py bench/test_frozen.py --benchmark-only --full --benchmark-json=table6.json
 python bench/table6_report.py table6.json
+
+Several files are merged, so the shapes may be timed apart, and one may be timed again: the later file wins.
 """
 
 import argparse
@@ -21,7 +23,7 @@ COLORS = "#9ecae1", "#08519c", "#fdae6b", "#d94801"  # by variant
 
 
 def plot(figures: Figures, path: Path) -> None:
-    figure = Figure(figsize=(10, 0.5 + 4 * len(figures.timed)), layout="constrained")
+    figure = Figure(figsize=(10, 0.5 + 3 * len(figures.timed)), layout="constrained")
     grid = figure.subplots(len(figures.timed), 2, sharey=True, squeeze=False)
     for row, corpus in zip(grid, figures.timed, strict=True):
         for axes, mode in zip(row, ("train", "test"), strict=True):
@@ -48,34 +50,36 @@ def frozen_table(infos: list[dict[str, Any]]) -> str:
             *(f"{1e3 * info['seconds'][name]:,.2f}" for name in ("loop", "fused", "frozen")),
             f"{info['ratio']['loop']:,.0f}x",
         ]
-        for info in infos
+        for info in {info["architecture"]: info for info in infos}.values()
     ]
     return table(["architecture", "eager loop, ms", "fused, ms", "frozen, ms", "loop over frozen"], rows, 1)
 
 
-def machine(info: dict[str, Any], dtype: str) -> str:
+def machine(info: dict[str, Any]) -> str:
     hardware = info["gpu"] or f"{info['cpu']['brand_raw']}, {info['threads']} threads"
-    return f"Measured on {hardware}, with torch {info['torch']}, in {dtype}."
+    return f"Measured on {hardware}, with torch {info['torch']}, in {info['dtype']}{', with --quick' * info['quick']}."
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("results", type=Path, help="the file that --benchmark-json wrote")
+    parser.add_argument("results", type=Path, nargs="+", help="the files that --benchmark-json wrote")
     parser.add_argument("--out", type=Path, default=PAGE, help="the page to write; the plot goes beside it")
     options = parser.parse_args()
-    saved = json.loads(options.results.read_bytes())
-    infos = [benchmark["extra_info"] for benchmark in saved["benchmarks"]]
+    infos = [
+        {**benchmark["extra_info"], "machine": machine(saved["machine_info"])}
+        for saved in (json.loads(path.read_bytes()) for path in options.results)
+        for benchmark in saved["benchmarks"]
+    ]
     grid, frozen = ([info for info in infos if info.get("table") == name] for name in ("6", "frozen"))
     if not grid:
-        parser.error(f"{options.results} holds no result of bench/test_table6.py")
-    if grid[0]["quick"] and options.out.resolve() == PAGE.resolve():
+        parser.error("the files hold no result of bench/test_table6.py")
+    hardware, *others = {info["machine"] for info in grid + frozen}
+    if others:
+        parser.error(f"the results do not go together. {hardware} {others[0]}")
+    if any(info["quick"] for info in grid) and options.out.resolve() == PAGE.resolve():
         parser.error("times from --quick mean nothing; to rehearse, name another page with --out")
 
-    figures, image, hardware = (
-        Figures(grid),
-        options.out.with_suffix(".png"),
-        machine(saved["machine_info"], grid[0]["dtype"]),
-    )
+    figures, image = Figures(grid), options.out.with_suffix(".png")
     plot(figures, image)
     sections = {
         "times": f"{hardware}\n\n![The times below as bars]({image.name})\n\n{time_tables(figures)}",

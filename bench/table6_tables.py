@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from table6 import ARCHITECTURES, CORPORA, FAMILIES, VARIANTS, Figures, Variant, parameters
+from table6 import ARCHITECTURES, CORPORA, FAMILIES, PAPERS, REAL_TEXT, VARIANTS, Figures, Variant, parameters
 from tae_fast.classify.settings import Settings
 
 MODELS = [model for family in FAMILIES.values() for model in family]
@@ -66,8 +66,11 @@ def _judge_labels(figures: Figures, variant: Variant) -> str:
 
 def table(head: list[str], rows: Iterable[list[str]], words: int) -> str:
     """The first `words` columns are set to the left, and the rest to the right."""
-    rule = ["---"] * words + ["---:"] * (len(head) - words)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))
+    rows = [head, *rows]
+    widths = [max(4, *map(len, column)) for column in zip(*rows, strict=True)]  # padded, to be read in a terminal too
+    rows.insert(1, ["-" * width if place < words else "-" * (width - 1) + ":" for place, width in enumerate(widths)])
+    cells = ([f"{cell:{'<' if at < words else '>'}{widths[at]}}" for at, cell in enumerate(row)] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
 
 
 def _rows() -> list[tuple[str, str, list[str]]]:
@@ -79,7 +82,7 @@ def _rows() -> list[tuple[str, str, list[str]]]:
     ]
 
 
-def _times(figures: Figures, corpus: str) -> str:
+def _times(figures: Figures, corpus: str, counted: bool) -> str:
     def cell(mode: str, model: str, variant: Variant) -> str:
         seconds = figures.get(corpus, mode, model, variant)
         if variant.fused and not Settings(model).has_topics:
@@ -89,29 +92,32 @@ def _times(figures: Figures, corpus: str) -> str:
     columns = [(mode, fused) for mode in ("train", "test") for fused in (False, True)]
     rows = [
         [*cells, *(cell(mode, model, Variant(architecture, fused)) for mode, fused in columns)]
+        + [f"{parameters(corpus, model, architecture) / 1e6:.2f}"] * counted
         for model, architecture, cells in _rows()
     ]
-    return table(["model", "architecture", "train, plain", "train, fused", "test, plain", "test, fused"], rows, 2)
+    head = ["model", "architecture", "train, plain", "train, fused", "test, plain", "test, fused"]
+    return table(head + ["parameters, millions"] * counted, rows, 2)
 
 
-def time_tables(figures: Figures) -> str:
+def time_tables(figures: Figures, parameters: bool = False) -> str:
     parts = []
     for corpus in figures.timed:
         claims = [
             [claim.text, *(_judge(figures, corpus, claim, variant) for variant in VARIANTS)]
             for claim in CLAIMS
-            if claim.quantity != "parameters"
+            if parameters or claim.quantity != "parameters"
         ]
         length, labels = CORPORA[corpus]
-        parts += [f"### {corpus}", f"Milliseconds for a batch, at length {length} with {labels:,} labels."]
-        parts += [_times(figures, corpus), table(["claim", *map(str, VARIANTS)], claims, 5)]
+        words = f"{figures.lengths[corpus]:.0f} words on average" if corpus == REAL_TEXT else f"{length} random words"
+        parts += [f"### {corpus}", f"Milliseconds for a batch of documents of {words}, with {labels:,} labels."]
+        parts += [_times(figures, corpus, parameters), table(["claim", *map(str, VARIANTS)], claims, 5)]
     return "\n\n".join(parts)
 
 
 def parameter_tables() -> str:
     figures = Figures([])
     counts = [
-        [*cells, *(f"{parameters(corpus, model, architecture) / 1e6:.2f}" for corpus in CORPORA)]
+        [*cells, *(f"{parameters(corpus, model, architecture) / 1e6:.2f}" for corpus in PAPERS)]
         for model, architecture, cells in _rows()
     ]
     variants = [Variant(architecture, True) for architecture in ARCHITECTURES]
@@ -119,14 +125,14 @@ def parameter_tables() -> str:
         [claim.text, corpus, *(_judge(figures, corpus, claim, variant) for variant in variants)]
         for claim in CLAIMS
         if claim.quantity == "parameters"
-        for corpus in CORPORA
+        for corpus in PAPERS
     ]
     fewer_labels = ["With fewer labels, every model has fewer parameters", "EUR-Lex over Wiki10-31K"]
     claims.append([*fewer_labels, *(_judge_labels(figures, variant) for variant in variants)])
     return "\n\n".join(
         [
             "Millions of trained parameters. The frozen word vectors are 12 million more.",
-            table(["model", "architecture", *CORPORA], counts, 2),
+            table(["model", "architecture", *PAPERS], counts, 2),
             table(["claim", "corpus", *ARCHITECTURES], claims, 4),
         ]
     )

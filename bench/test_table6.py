@@ -1,92 +1,140 @@
-"""The paper's Table 6: the eight classifiers' time for a batch. Without --full, at CiteULike-t's shape alone."""
+"""The paper's Table 6: the eight classifiers' time for a batch. Without --full, at two of the four shapes."""
 
 from copy import deepcopy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-import peers
+import real_text
 import table6
+import table6_plain
 import table6_tables
-from tae_fast import backends
-from tae_fast.classify.data.vocabulary import FIRST_WORD
+from table6 import CORPORA, REAL_TEXT
+from tae_fast import backends, measure
+from tae_fast.classify.data.documents import Lists, pack
+from tae_fast.classify.data.vocabulary import FIRST_WORD, Spellings
+from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.settings import Settings
-from tae_fast.classify.training.loop import adam, step
+from tae_fast.classify.training.loop import SORTED_AT_ONCE, step
+from tae_fast.classify.training.optimizers import optimizers_for
+
+LABELS_EACH = 10  # of a document
 
 
-class Plain(nn.Module):
-    """A TAE's weights, run by one of the plain forms."""
+class Printer:
+    """Prints a shape's table as soon as its last benchmark has ended."""
 
-    def __init__(self, layer, form):
-        super().__init__()
-        self.layer, self.form = layer, form
+    def __init__(self, config):
+        self.config, self.infos, self.due = config, [], False
 
-    def forward(self, hidden, mask):
-        return self.form(self.layer, hidden.contiguous(), mask)  # or every topic would copy a convolution's output
+    def pytest_runtest_teardown(self, item, nextitem):
+        def corpus(test):
+            return test and test.originalname == "test_table6" and test.callspec.params["corpus"]
 
+        self.due = corpus(item) != corpus(nextitem)
 
-class Summary:
-    """Ends the run with the tables and the claims."""
-
-    def __init__(self):
-        self.infos = []
-
-    def pytest_terminal_summary(self, terminalreporter):
-        terminalreporter.section("Table 6, and the claims of section 5.6")
-        terminalreporter.line(table6_tables.time_tables(table6.Figures(self.infos)))
-        terminalreporter.line(f"\n{table6_tables.parameter_tables()}")
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self):
+        if self.due and self.infos:
+            terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+            rehearsal = ": a rehearsal at tiny sizes" * self.config.getoption("--quick")
+            terminal.write_sep("=", f"Table 6, and the claims of section 5.6{rehearsal}")
+            terminal.write_line(table6_tables.time_tables(table6.Figures(self.infos), parameters=True) + "\n")
+            self.infos.clear()
 
 
 @pytest.fixture(scope="module")
-def summary(pytestconfig):
-    pytestconfig.pluginmanager.register(plugin := Summary())
+def printer(pytestconfig):
+    pytestconfig.pluginmanager.register(plugin := Printer(pytestconfig))
     return plugin
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("corpus", table6.CORPORA if metafunc.config.getoption("--full") else ["CiteULike-t"])
+    corpora = CORPORA if metafunc.config.getoption("--full") else ["CiteULike-t", REAL_TEXT]
+    cases = [(corpus, family, mode) for corpus in corpora for family in table6.FAMILIES for mode in ("train", "test")]
+    metafunc.parametrize("corpus, family, mode", cases)
 
 
-def networks(model, shape, device, forms):
+def real_batches(texts, size, length):
+    """Training sorts some batches' documents by length and cuts them up again. These two lie at the quartiles."""
+    documents = sorted(real_text.documents(texts, SORTED_AT_ONCE * size, length), key=len)
+    middles = len(documents) // 4, 3 * len(documents) // 4
+    return [documents[middle - size // 2 :][:size] for middle in middles]
+
+
+def prepared(documents, labels, device):
+    """The batch and the targets, as training hands them to a network."""
+    words = np.arange(Settings.vocabulary_size)
+    spellings = Spellings(np.arange(len(words) + 1), FIRST_WORD + words, np.ones(len(words), np.float32), words >= 0)
+    lists = Lists(torch.cat(documents).numpy() % len(words), np.cumsum([0, *map(len, documents)]))
+    true = torch.cat([torch.randperm(labels)[:LABELS_EACH] for _ in documents])
+    targets = Targets(torch.arange(len(documents)).repeat_interleave(LABELS_EACH), true)
+    return pack(lists, spellings).to(device), targets.to(device)
+
+
+def networks(model, shape, device, sample):
     """The model's contenders by name. A TAE model's plain forms first show that they give the fused logits."""
     if not Settings(model).has_topics:
         yield Settings(model).title, table6.network(model, "default", shape).to(device)
         return
-    sample = torch.randint(FIRST_WORD, table6.TOKENS, (2, 8), device=device)
     for architecture in table6.ARCHITECTURES:
         # The backend is named, so that it cannot hand over to a slower one.
         fused = table6.network(model, architecture, shape, backends.AUTO_ORDER[device.type][0]).to(device).eval()
         yield table6.contender(model, architecture, "fused"), fused
-        for form in forms:
+        for scoring in table6_plain.scorings(fused.encoders[0].per_topic, device):
             plain = deepcopy(fused, {id(fused.embedding): fused.embedding})
-            plain.encoders = nn.ModuleList(Plain(layer, form) for layer in plain.encoders)
-            torch.testing.assert_close(plain(sample), fused(sample), rtol=1e-3, atol=1e-3)
-            yield table6.contender(model, architecture, form.__name__), plain
+            plain.encoders = nn.ModuleList(table6_plain.Plain(layer, scoring) for layer in plain.encoders)
+            with torch.compiler.set_stance("force_eager"):
+                torch.testing.assert_close(plain.features(sample), fused.features(sample), rtol=1e-3, atol=1e-3)
+            yield table6.contender(model, architecture, scoring.__name__), plain
 
 
-@pytest.mark.parametrize("mode", ["train", "test"])
-@pytest.mark.parametrize("family", table6.FAMILIES)
-def test_table6(race, benchmark, summary, pytestconfig, device, corpus, family, mode):
+def fastest(calls, device, rounds):
+    """The calls take turns. Each leaves the race once it has had its seconds, which bounds the whole run's time."""
+    times = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            close = "," not in name or name.endswith("default, fused")  # the claims turn on a few percent here
+            if sum(times[name]) < (table6.CLOSE_SECONDS if close else table6.SECONDS):
+                times[name].append(measure.seconds(call, device))
+    return {name: min(each) for name, each in times.items()}, {name: len(each) for name, each in times.items()}
+
+
+def test_table6(request, benchmark, printer, pytestconfig, device, corpus, family, mode):
     quick, dtype_name = pytestconfig.getoption("--quick"), pytestconfig.getoption("--dtype")
-    batch, shape = (2, table6.Shape(16, 50)) if quick else (Settings.batch_size, table6.CORPORA[corpus])
+    size, shape = (2, table6.Shape(16, 50)) if quick else (Settings.batch_size, CORPORA[corpus])
     dtype = getattr(torch, dtype_name)
     weight_dtype = torch.promote_types(dtype, torch.float32)  # the half types run under autocast
     torch.manual_seed(0)
-    tokens = torch.randint(FIRST_WORD, table6.TOKENS, (batch, shape.length), device=device)
-    targets = (torch.rand(batch, shape.labels, device=device) < 10 / shape.labels).to(weight_dtype)
-    forms = [peers.loop, peers.broadcast] if device.type == "cuda" else [peers.loop]  # on a CPU the loop is the faster
+    if corpus == REAL_TEXT:
+        documents = real_batches(request.getfixturevalue("texts"), size, shape.length)
+    else:
+        documents = [list(torch.randint(Settings.vocabulary_size, (size, shape.length)))]
+    batches = [prepared(each, shape.labels, device) for each in documents]
+    sample = prepared([torch.randint(9, (length,)) for length in (12, 5)], shape.labels, device)
 
-    contenders = {}
+    def run(network, optimizers, batches):
+        for batch, targets in batches:
+            with torch.autocast(device.type, dtype, enabled=dtype != weight_dtype):
+                if mode == "train":
+                    step(network, optimizers, batch, targets, 1 / (size * shape.labels))
+                else:
+                    network.top(batch, 5)
+
+    calls = {}
     for model in table6.FAMILIES[family]:
-        for name, network in list(networks(model, shape, device, forms)):
+        for name, network in list(networks(model, shape, device, sample[0])):
             network.to(weight_dtype).train(mode == "train")
-            if mode == "train":
-                call = partial(step, network, adam(network, Settings.learning_rate), tokens, targets)
-            else:
-                call = torch.no_grad()(partial(network, tokens))
-            contenders[name] = torch.autocast(device.type, dtype)(call) if dtype != weight_dtype else call
-    race(contenders, rounds=2 if mode == "train" and family in ("lstm", "transformer") else 3)
-    benchmark.extra_info.update(table="6", corpus=corpus, mode=mode, dtype=dtype_name, quick=quick)
-    summary.infos.append(benchmark.extra_info)
+            call = partial(run, network, optimizers_for(network, Settings()) if mode == "train" else [])
+            call(batches if name.endswith("compiled") or device.type == "cuda" else [sample])  # the warm-up
+            calls[name] = partial(call, batches)
+    rounds = 1 if quick else table6.ROUNDS[device.type]
+    seconds, counts = benchmark.pedantic(fastest, (calls, device, rounds))
+    lengths = [len(words) for each in documents for words in each]
+    benchmark.extra_info.update(table="6", corpus=corpus, mode=mode, dtype=dtype_name, quick=quick, rounds=counts)
+    benchmark.extra_info["seconds"] = {name: time / len(batches) for name, time in seconds.items()}
+    benchmark.extra_info["mean_length"] = sum(lengths) / len(lengths)
+    printer.infos.append(benchmark.extra_info)
