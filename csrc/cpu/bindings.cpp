@@ -101,6 +101,7 @@ void fill(Named& named, Block& x) { FIELD(begin), FIELD(end), FIELD(block), FIEL
 void fill(Named& named, TopicVectors& x) { FIELD(attention), FIELD(vectors), FIELD(grad_attention), FIELD(grad_values); }
 void fill(Named& named, GradValues& x) { FIELD(grad_values); }
 void fill(Named& named, ByRow& x) { FIELD(array), FIELD(row_bytes); }
+void fill(Named& named, Transposition& x) { FIELD(source), FIELD(target), FIELD(rows), FIELD(columns), FIELD(threads); }
 #undef FIELD
 
 // The keywords must be just the fields of these structures.
@@ -177,6 +178,12 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("multiplies_bfloat16", multiplies_bfloat16);
   module.def("is_zen5_or_later", is_zen5_or_later);
   module.def("advise_huge_pages", advise_huge_pages, py::kw_only(), py::arg("address"), py::arg("bytes"));
+  module.def("transpose", [](const py::kwargs& keywords) {
+    static const Kernels& fastest = *runnable().back().second;
+    const auto [call] = parse<Transposition>(keywords);
+    const py::gil_scoped_release unlocked;
+    fastest.transpose(call);
+  });
 
   py::class_<Work>(module, "Batch", py::module_local())
       .def(py::init([](const std::string& instruction_set, const py::kwargs& keywords) {

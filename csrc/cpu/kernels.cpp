@@ -6,6 +6,7 @@
 #include "score.h"
 #include "score_backward.h"
 #include "topic_vectors.h"
+#include "transpose.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 namespace {
@@ -54,6 +55,7 @@ const Kernels kernels = {
     [](const Batch& batch, const TopicVectors& call) {
       with_dtype(batch.dtype, [&](auto value) { topic_vectors_backward<decltype(value)>(batch, call); });
     },
+    transpose,
 };
 
 }  // namespace tae::TAE_INSTRUCTION_SET

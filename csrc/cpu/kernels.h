@@ -120,6 +120,13 @@ struct TopicVectors {
   void* grad_values;      // [rows, width], or null
 };
 
+struct Transposition {
+  const float* source;  // [rows, columns]
+  float* target;        // [columns, rows]
+  Index rows, columns;
+  int threads;
+};
+
 struct Kernels {
   // Copies the slots' rows of the values into the block.
   void (*gather)(const Batch&, const Block&);
@@ -136,6 +143,7 @@ struct Kernels {
   void (*clear_unused)(const Batch&, void* array, Index row_bytes);
   void (*topic_vectors)(const Batch&, const TopicVectors&);
   void (*topic_vectors_backward)(const Batch&, const TopicVectors&);
+  void (*transpose)(const Transposition&);
 };
 
 namespace baseline { extern const Kernels kernels; }

@@ -42,6 +42,7 @@ struct TanhScorer final : Scorer {
       Vec<T> total{};
       along<T>(size, [&, key, query, weight](Index at, Index count) __attribute__((always_inline)) {
         __builtin_prefetch(key + at + columns);
+        if (stores_tanh) __builtin_prefetch(tanh_row + at + batch.topics * size, 1, 2);
         const Vec<T> t = tanh<T>(load(query + at, count) + load(key + at, count));
         total += load(weight + at, count) * t;
         if (stores_tanh) store(tanh_row + at, t, count);

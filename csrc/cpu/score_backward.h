@@ -63,7 +63,7 @@ void backward_per_topic(const ScoreSums<T>& call) {
       if (converted) restore<S>(batch, chunk, slot);
       S* target = keys_of<S>(chunk, slot);
       const S* source = kept && !converted ? reinterpret_cast<const S*>(kept_of(batch, chunk, slot)) : target;
-      const S* next = kept && !converted ? reinterpret_cast<const S*>(kept_of(batch, chunk, min(slot + 1, end - 1)))
+      const S* next = kept && !converted ? reinterpret_cast<const S*>(kept_of(batch, chunk, min(slot + 2, end - 1)))
                                          : keys_of<S>(chunk, slot + 1);
       for (Index topic = 0; topic < topics; ++topic, source += size, next += size, target += size) {
         const T* query = static_cast<const T*>(chunk.queries) + call.weight_offset(topic);
@@ -73,7 +73,8 @@ void backward_per_topic(const ScoreSums<T>& call) {
         const T gradient = call.grad_scores(slot)[topic];
         along<T>(size, [=](Index at, Index count) __attribute__((always_inline)) {
           const Index column = std::size_t(at) / lanes<T>;
-          __builtin_prefetch(next + at);
+          __builtin_prefetch(next + at, 0, 2);
+          if (kept) __builtin_prefetch(target + topics * size + at, 1);
           const Vec<T> t = kept ? load(source + at, count) : tanh<T>(load(query + at, count) + load(source + at, count));
           const Vec<T> grad_sum = gradient * (1 - t * t);
           query_sums[column * topics] += grad_sum;

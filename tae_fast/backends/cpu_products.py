@@ -54,14 +54,24 @@ def project(rows: Tensor, weight: Tensor, out: Tensor, add: bool = False) -> Non
         _addmm(rows, weight, out, add)
 
 
+def _transposed(matrix: Tensor) -> Tensor:
+    """oneDNN needs its left factor by rows, and torch's own copy would add half to the product's time."""
+    source, (rows, columns) = matrix.contiguous(), matrix.shape
+    target = source.new_empty(columns, rows)
+    load_extension("_cpu").transpose(
+        source=source.data_ptr(), target=target.data_ptr(), rows=rows, columns=columns, threads=torch.get_num_threads()
+    )
+    return target
+
+
 def add_outer(left: Tensor, right: Tensor, out: Tensor) -> None:
     """Adds `left.T @ right` to `out`: a sum over the tokens."""
     done = _onednn_tokens(left.shape[0], left.dtype)
     for block in _blocks(done):
         if left.shape[1] <= right.shape[1]:  # so that the narrower one is copied
-            out.add_(onednn_product(left[block].T, right[block]))
+            out.add_(onednn_product(_transposed(left[block]), right[block]))
         else:
-            out.add_(onednn_product(right[block].T, left[block]).T)
+            out.add_(_transposed(onednn_product(_transposed(right[block]), left[block])))
     if done:
         left, right = left[done:], right[done:]
     if left.shape[0]:
