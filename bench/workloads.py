@@ -9,7 +9,7 @@ from torch import Tensor
 
 import peers
 from tae_fast import TAE, BackendUnavailable, backends
-from tae_fast.backends import cpu, cpu_products
+from tae_fast.backends import cpu_chunks, cpu_products
 
 Call = Callable[[], object]
 AUTHORS = {"per_topic": True, "gate": "feature"}
@@ -98,7 +98,7 @@ class Workload:
         """The key projection as a layer, and its bare products, by our route, into memory that is already mapped."""
         states, weight = self.hidden.detach().flatten(0, -2), self.layer.key_weight.detach().flatten(0, -2)
         grad_states, grad_weight = torch.zeros_like(states), torch.zeros_like(weight)
-        columns = max(cpu.CHUNK_COLUMNS, self.layer.attention_dim) if states.is_cpu else len(weight)
+        columns = max(cpu_chunks.CHUNK_COLUMNS, self.layer.attention_dim) if states.is_cpu else len(weight)
         keys = states @ weight[:columns].T
 
         def gpu_products() -> None:

@@ -1,11 +1,9 @@
 // Runs every CPU kernel on fixed numbers and prints all that they write, so that two architectures can be compared
 // where only one of them has torch. It is linked with one build of csrc/cpu/kernels.cpp.
-#include <cmath>
 #include <cstdio>
-#include <cstring>
 #include <vector>
 
-#include "kernels.h"
+#include "layout.h"
 
 using namespace tae;
 const Kernels& kernels = TAE_INSTRUCTION_SET::kernels;
@@ -22,43 +20,62 @@ std::vector<T> noise(Index count, double size = 1, unsigned one = 0) {
   return values;
 }
 
+// Each line starts with the bytes of its elements' dtype.
+template <class T>
+void print(std::size_t bytes, const std::vector<T>& values) {
+  std::printf("%zu", bytes);
+  for (T value : values) std::printf(" %.17g", double(value));
+  std::printf("\n");
+}
+
+// One document, whose tokens use all rows but the last.
 template <class S, class T>
 void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double query_size, Index size) {
-  const Index tokens = 75, width = 21, topics = 5, rows = per_topic ? topics : 1, gated = feature_gate ? width : topics;
+  const Index tokens = 75, slots = 50, rows = slots + 1, width = 21, topics = 5, units = 3;
+  const Index columns = per_topic ? topics * size : size, gated = feature_gate ? width : topics;
   const Dtype wide = sizeof(T) == 8 ? Dtype::float64 : Dtype::float32;
-  const Index starts[] = {0, tokens}, first_segment[] = {0, 2};
-  const Segment segments[] = {{0, 0, 64}, {0, 64, tokens}};
-  auto hidden = noise<S>(tokens * width, 1, one), output = std::vector<S>(width), grad_hidden = hidden;
-  auto keys = noise<T>(tokens * rows * size, 1 + query_size), queries = noise<T>(topics * size, query_size);
-  auto score_weight = noise<T>(rows * size, 0.3), down = noise<T>(3 * gated), up = noise<T>(3 * gated);
-  auto direction = noise<T>(width), gate = noise<T>(topics), grad_summary = noise<T>(topics);
-  auto through = noise<T>(tokens * width);
-  std::vector<T> weights(tokens * topics), summary(gated), alignment(2 * tokens), expected(2 * topics);
-  std::vector<T> grad_scores(weights), grad_queries(topics * size), grad_score_weight(rows * size);
+  using Wide = std::vector<T>;
+  auto values = noise<S>(rows * width, 1, one), grad_output = noise<S>(width, 1, one);
+  std::vector<S> output(width), vectors(topics * width), kept(rows * columns), grad_values(values), direct(values);
+  Wide keys = noise<T>(slots * columns, 1 + query_size), queries = noise<T>(topics * size, query_size);
+  Wide score_weight = noise<T>(columns, 0.3), down = noise<T>(units * gated), up = noise<T>(units * gated);
+  Wide through_keys = noise<T>(slots * width), attention(tokens * topics), grad_attention(attention), summary(gated);
+  Wide scores(slots * topics), grad_scores(scores), grad_queries(topics * size), grad_score_weight(columns);
+  Wide grad_logits(gated), bottleneck(units), grad_bottleneck(units), direction(width), alignment(2 * tokens);
+  Wide expected(3 * 2 * topics), opened(gated), grad_summary(gated);
 
-  Batch batch{dtype, hidden.data(), 1, tokens, width, topics, nullptr, starts, segments, first_segment, 1};
-  const Keys described{wide, keys.data(), 0, tokens, 0, topics, size, per_topic, queries.data(), score_weight.data()};
-  const Upstream upstream{weights.data(), direction.data(), alignment.data(), expected.data(),
-                          feature_gate ? nullptr : gate.data(), grad_summary.data()};
-  kernels.encode(batch, described, 0, 1,
-                 {down.data(), up.data(), 3, feature_gate, weights.data(), summary.data(), output.data()});
-  kernels.align(batch, upstream);
-  kernels.pool_backward(batch, upstream, 0, tokens, grad_scores.data());
-  kernels.score_backward(batch, described, grad_scores.data(), keys.data(), grad_queries.data(),
-                         grad_score_weight.data());
-  kernels.scatter(batch, upstream, 0, tokens, through.data(), grad_hidden.data());
+  const Index offsets[] = {0, tokens};
+  std::vector<Index> index;
+  for (Index token = 0; token < tokens; ++token) index.push_back(token * 7 % slots);
+  const Tokens indexed{tokens, offsets, nullptr, index.data(), true, true};
+  Layout layout({dtype, values.data(), rows, width, 1, topics, 1}, indexed);
+  layout.list_uses();
+  const Batch& batch = layout.batch;
+  const Chunk chunk{wide, keys.data(), 0, slots, 0, topics, size, per_topic,
+                    queries.data(), score_weight.data(), kept.data()};
+  const Gate gate{down.data(), up.data(), units, feature_gate};
+  const Upstream upstream{attention.data(), grad_attention.data(), feature_gate, direction.data(),
+                          alignment.data(), expected.data(), opened.data(), grad_summary.data()};
 
-  // Each line starts with the bytes of its elements' dtype.
-  const auto print = [](std::size_t bytes, const std::vector<T>& values) {
-    std::printf("%zu", bytes);
-    for (T value : values) std::printf(" %.17g", double(value));
-    std::printf("\n");
-  };
-  for (const auto& values : {weights, summary, keys, grad_queries, grad_score_weight}) print(sizeof(T), values);
-  for (const auto& values : {output, grad_hidden}) {
-    std::vector<T> widened(values.size());
-    batch.hidden = values.data();
-    kernels.gather(batch, 0, values.size() / width, widened.data(), wide);
+  kernels.encode(batch, chunk, 0, 1, {gate, scores.data(), attention.data(), summary.data(), output.data()});
+  const TopicVectors pooled{attention.data(), vectors.data(), grad_attention.data(), direct.data()};
+  kernels.topic_vectors(batch, pooled);
+  kernels.topic_vectors_backward(batch, pooled);
+  const GateGradients of_gate{summary.data(), nullptr, grad_logits.data(), bottleneck.data(),
+                              grad_bottleneck.data(), grad_output.data()};
+  kernels.gate_backward(batch, gate, of_gate, upstream);
+  kernels.pool_backward(batch, upstream, {0, slots, grad_scores.data(), wide});
+  kernels.score_backward(batch, chunk, {grad_scores.data(), grad_queries.data(), grad_score_weight.data()});
+  kernels.scatter(batch, upstream, {0, slots, through_keys.data(), wide}, grad_values.data());
+  kernels.clear_unused(batch, grad_values.data(), width * sizeof(S));
+
+  for (const Wide& result : {attention, summary, grad_logits, grad_bottleneck}) print(sizeof(T), result);
+  // These depend on what was rounded to the batch's dtype.
+  for (const Wide& result : {grad_attention, keys, grad_queries, grad_score_weight}) print(sizeof(S), result);
+  for (const auto& result : {output, vectors, grad_values, direct}) {
+    Wide widened(result.size());
+    const Index count = result.size() / width;
+    kernels.gather({dtype, result.data(), count, width, 1, topics, 1}, {0, count, widened.data(), wide});
     print(sizeof(S), widened);
   }
 }
@@ -72,4 +89,7 @@ int main() {
         dump<std::uint16_t, float>(Dtype::bfloat16, 0x3f00, per_topic, size == 35, query_size, size);
         dump<std::uint16_t, float>(Dtype::float16, 0x3b00, per_topic, size == 35, query_size, size);
       }
+  std::vector<float> source = noise<float>(37 * 21), target(source.size());
+  kernels.transpose({source.data(), target.data(), 37, 21, 1});
+  print(sizeof(float), target);
 }

@@ -9,18 +9,20 @@ import torch
 from torch.utils.data import DataLoader
 
 from problems import (
+    EXTRAS,
     assert_accurate,
     assert_identical,
     both_weightings,
     every_architecture,
     every_dtype,
+    every_layout,
     make_batch,
     make_layer,
     make_problem,
     step,
 )
 from tae_fast import TAE
-from tae_fast.backends import cpu, cpu_products
+from tae_fast.backends import cpu, cpu_chunks, cpu_products, interface
 from targets import CPU, CPU_VARIANTS
 
 every_variant = pytest.mark.parametrize("kernels", CPU_VARIANTS, ids=str, indirect=True)
@@ -59,15 +61,68 @@ def products(monkeypatch):
 @every_variant
 @every_architecture
 @every_dtype
-@pytest.mark.parametrize("threads, mask", [(1, "holes"), (2, "none"), (3, "right")])
-def test_documents_across_chunks_and_threads(kernels, monkeypatch, set_threads, architecture, dtype, threads, mask):
-    monkeypatch.setattr(cpu, "CHUNK_TOKENS", 90)
-    monkeypatch.setattr(cpu, "CHUNK_COLUMNS", 20)
+@pytest.mark.parametrize(
+    "threads, mask, layout", [(1, "holes", "padded"), (2, "none", "packed"), (3, "right", "indexed")]
+)
+def test_documents_across_chunks_and_threads(
+    kernels, monkeypatch, set_threads, architecture, dtype, threads, mask, layout
+):
+    monkeypatch.setattr(cpu_chunks, "CHUNK_ROWS", 90)
+    monkeypatch.setattr(cpu_chunks, "CHUNK_COLUMNS", 20)
     set_threads(threads)
-    problem = make_problem(kernels, architecture, batch=6, length=200, topics=5, dtype=dtype, mask=mask)
+    sizes = {"batch": 6, "length": 200, "topics": 5}
+    problem = make_problem(kernels, architecture, dtype=dtype, mask=mask, layout=layout, **sizes)
     if problem.mask is not None:
         problem.mask[[0, 3, 5]] = False
     assert_accurate(problem, kernels)
+
+
+@every_layout
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kept_rows", [0, 17, 1000])
+def test_per_topic_rows_past_the_budget_are_projected_again(products, poison, monkeypatch, layout, dtype, kept_rows):
+    monkeypatch.setattr(cpu_chunks, "CHUNK_COLUMNS", 20)
+    monkeypatch.setattr(interface, "KEPT_TANH_BYTES", kept_rows * 3 * 10 * dtype.itemsize)
+    sizes = {"length": 40, "topics": 3, "attention_dim": 10, "rows": 60}
+    problem = make_problem(CPU, {"per_topic": True, "gate": "topic"}, dtype=dtype, mask="holes", layout=layout, **sizes)
+    assert_accurate(problem, CPU)
+    real = problem.mask.flatten().nonzero()[:, 0]
+    rows = real if layout == "padded" else torch.arange(len(real))
+    rows = problem.index[problem.mask].unique() if layout == "indexed" else rows
+    assert sum(products) == (3 * len(rows) + (rows >= kept_rows).sum()) * problem.tensors["key_weight"].numel()
+
+
+@every_variant
+@pytest.mark.parametrize("layout", ["padded", "indexed"])
+def test_topic_vectors_of_many_topics_and_columns(kernels, set_threads, layout):
+    set_threads(2)
+    sizes = {"length": 150, "width": 150, "topics": 35}
+    assert_accurate(make_problem(kernels, {"gate": "feature"}, layout=layout, extras=EXTRAS, **sizes), kernels)
+
+
+def test_an_infinite_gradient_at_attention_of_zero_has_no_effect():
+    """An entropy's slope is infinite there, and the kernels turn the least attention into 0."""
+    layer, twin = make_layer(CPU, {"gate": "topic"})
+    hidden = torch.randn(2, 50, 12)
+
+    def gradient(layer, hidden):
+        layer.score_weight.data *= 30
+        attention = layer.attention(hidden).weights
+        return attention, *torch.autograd.grad(torch.special.entr(attention).sum(), layer.key_weight)
+
+    (attention, found), (_, expected) = gradient(layer, hidden), gradient(twin.double(), hidden.double())
+    assert not attention.all()
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("wrong, message", [({}, "row_bytes is missing"), ({"row_bytes": 8, "rows": 1}, "unknown")])
+def test_the_kernels_take_just_their_own_keywords(wrong, message):
+    inputs = small_inputs()
+    batch = cpu_chunks.Batch(inputs.tokens, 3, cpu.instruction_set())
+    with pytest.raises(TypeError, match=message):
+        batch.kernels.clear_unused(array=inputs.tokens.values.data_ptr(), **wrong)
+    with pytest.raises(TypeError):
+        batch.kernels.clear_unused(inputs.tokens.values.data_ptr(), 8)
 
 
 @pytest.fixture
@@ -91,7 +146,7 @@ def onednn_shapes(monkeypatch):
 @pytest.mark.parametrize("width, attention_dim", [(1, 1), (1, 9), (7, 1), (7, 33), (70, 9)])
 @pytest.mark.parametrize("mask", ["none", "holes"])
 def test_onednns_products(onednn_shapes, poison, monkeypatch, architecture, dtype, width, attention_dim, mask):
-    monkeypatch.setattr(cpu, "CHUNK_COLUMNS", 20)
+    monkeypatch.setattr(cpu_chunks, "CHUNK_COLUMNS", 20)
     sizes = {"batch": 8, "length": 640, "width": width, "topics": 3, "attention_dim": attention_dim}
     problem = make_problem(CPU, architecture, dtype=dtype, mask=mask, **sizes)
     assert_accurate(problem, CPU)
@@ -149,25 +204,36 @@ def test_every_half_value_is_read_and_rounded_as_torch_does(kernels, dtype, topi
 
 @both_weightings
 @pytest.mark.parametrize(
-    "wanted, shared, per_topic",
-    [(None, 3, 3), (("hidden",), 2, 2), (("key_weight",), 2, 2), (("topics",), 1, 1), (("gate_up",), 1, 1)],
+    "wanted, count", [(None, 3), (("hidden",), 2), (("key_weight",), 2), (("topics",), 1), (("gate_up",), 1)]
 )
-def test_neither_padding_nor_unwanted_gradients_are_multiplied(products, architecture, wanted, shared, per_topic):
+def test_neither_padding_nor_unwanted_gradients_are_multiplied(products, architecture, wanted, count):
     problem = make_problem(CPU, architecture, mask="holes")
     problem.run("native", wanted)
-    projection = problem.mask.sum().item() * problem.tensors["key_weight"].numel()
-    assert sum(products) == projection * (per_topic if architecture["per_topic"] else shared)
+    assert sum(products) == count * problem.mask.sum().item() * problem.tensors["key_weight"].numel()
+
+
+def largest_allocation(work):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    return max(event.self_cpu_memory_usage for event in profile.events())
 
 
 @both_weightings
-def test_no_allocation_grows_as_topics_times_tokens_times_attention(set_threads, architecture):
+def test_no_allocation_grows_as_topics_times_tokens_times_attention(monkeypatch, set_threads, architecture):
     set_threads(1)
-    layer, hidden = TAE(8, **architecture), torch.randn(30, 500, 8, requires_grad=True)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step(layer, hidden, None)
-        layer.attention(hidden)
-    largest = max(event.self_cpu_memory_usage for event in profile.events())
-    assert 0 < largest <= 30 * 500 * 256 * 4
+    layer, hidden = TAE(8, attention_dim=32, **architecture), torch.randn(30, 500, 8, requires_grad=True)
+    monkeypatch.setattr(cpu_chunks, "CHUNK_COLUMNS", 96)
+    monkeypatch.setattr(interface, "KEPT_TANH_BYTES", 1 << 20)
+    largest = largest_allocation(lambda: (step(layer, hidden, None), layer.attention(hidden).weights.sum().backward()))
+    assert 0 < largest <= 30 * 500 * 32 * 4
+
+
+@both_weightings
+def test_an_indexed_call_allocates_nothing_of_tokens_times_width(architecture):
+    layer, rows = TAE(200, 2, attention_dim=4, **architecture), torch.randn(10, 200, requires_grad=True)
+    layout = {"offsets": torch.tensor([0, 5000]), "index": torch.randint(10, (5000,))}
+    largest = largest_allocation(lambda: layer.topic_vectors(rows, **layout).sum().backward())
+    assert 0 < largest <= 5000 * 2 * 4
 
 
 def test_the_floating_point_mode_is_left_alone(set_threads):

@@ -93,12 +93,15 @@ void fill(Named& named, Encoding& x) {
   FIELD(scores), FIELD(attention), FIELD(summary), FIELD(output);
 }
 void fill(Named& named, GateGradients& x) {
-  FIELD(summary), FIELD(grad_summary), FIELD(grad_logits), FIELD(bottleneck), FIELD(grad_bottleneck), FIELD(grad_output);
+  FIELD(summary), FIELD(grad_summary), FIELD(grad_output);
+  FIELD(grad_logits), FIELD(bottleneck), FIELD(grad_bottleneck);
 }
 void fill(Named& named, Upstream& x) { FIELD(attention), FIELD(grad_attention); }
 void fill(Named& named, ScoreGradients& x) { FIELD(grad_scores), FIELD(grad_queries), FIELD(grad_score_weight); }
 void fill(Named& named, Block& x) { FIELD(begin), FIELD(end), FIELD(block), FIELD(block_dtype); }
-void fill(Named& named, TopicVectors& x) { FIELD(attention), FIELD(vectors), FIELD(grad_attention), FIELD(grad_values); }
+void fill(Named& named, TopicVectors& x) {
+  FIELD(attention), FIELD(vectors), FIELD(grad_attention), FIELD(grad_values);
+}
 void fill(Named& named, GradValues& x) { FIELD(grad_values); }
 void fill(Named& named, ByRow& x) { FIELD(array), FIELD(row_bytes); }
 void fill(Named& named, Transposition& x) { FIELD(source), FIELD(target), FIELD(rows), FIELD(columns), FIELD(threads); }

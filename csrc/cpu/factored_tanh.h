@@ -70,7 +70,9 @@ class CentredQueries {
   }
 
   // Whether this many topics of one vector of columns can share a division. Never, if a query is not finite.
-  bool column_fits(Index column, int group) const { return all_below<T>(columns[column][1] * T(group), query_budget<T>); }
+  bool column_fits(Index column, int group) const {
+    return all_below<T>(columns[column][1] * T(group), query_budget<T>);
+  }
 
   // Whether a division can be shared by `topic_group` topics of each of `column_group` neighbouring vectors.
   bool fits(int topic_group, int column_group) const {

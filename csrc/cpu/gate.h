@@ -26,13 +26,16 @@ TAE_INLINE void with_logits(const Gate& gate, const T* summary, Index size, T* b
 // `opened` has room for whole vectors.
 template <class T>
 void excite(const Gate& gate, const T* summary, Index size, T* bottleneck, Vec<T>* opened) {
-  with_logits(gate, summary, size, bottleneck, [=](Index at, Vec<T> logits) { opened[at / lanes<T>] = sigmoid<T>(logits); });
+  with_logits(gate, summary, size, bottleneck, [=](Index at, Vec<T> logits) {
+    opened[at / lanes<T>] = sigmoid<T>(logits);
+  });
 }
 
 // x^T times a matrix of [rows, columns], in the vector of columns from `at`.
 template <class T>
 TAE_INLINE Vec<T> combine_rows(const T* x, const void* matrix, Index rows, Index columns, Index at) {
-  const auto term = [=](Index row) { return x[row] * load(static_cast<const T*>(matrix) + row * columns + at, columns - at); };
+  const T* const first = static_cast<const T*>(matrix) + at;
+  const auto term = [=](Index row) { return x[row] * load(first + row * columns, columns - at); };
   Vec<T> totals[4] = {};  // so that no addition waits for the last
   Index row = 0;
   for (; row + 4 <= rows; row += 4) {
@@ -55,7 +58,7 @@ void excite_backward(const Gate& gate, const GateGradients& gradients, const Ups
   with_logits(gate, summary, size, bottleneck, [&](Index at, Vec<T> logits) {
     const Vec<T> opened = sigmoid<T>(logits);
     store(static_cast<T*>(upstream.gate) + document * size + at, opened, size - at);
-    store(grad_logits + at, load(grad_logits + at, size - at) * opened * sigmoid<T>(-logits), size - at);
+    store(grad_logits + at, load(grad_logits + at, size - at) * opened * (1 - opened), size - at);
   });
   for (Index at = 0; at < units; at += lanes<T>) {
     const Vec<T> gradient = combine_rows(grad_logits, gate.gate_up, size, units, at);
@@ -63,7 +66,8 @@ void excite_backward(const Gate& gate, const GateGradients& gradients, const Ups
   }
   for (Index at = 0; at < size; at += lanes<T>) {
     Vec<T> gradient = combine_rows(grad_bottleneck, gate.gate_down, units, size, at);
-    if (gradients.grad_summary) gradient += load(static_cast<const T*>(gradients.grad_summary) + document * size + at, size - at);
+    if (gradients.grad_summary)
+      gradient += load(static_cast<const T*>(gradients.grad_summary) + document * size + at, size - at);
     store(static_cast<T*>(upstream.grad_summary) + document * size + at, gradient, size - at);
   }
 }

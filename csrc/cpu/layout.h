@@ -75,7 +75,8 @@ class Layout {
   bool list_tokens(const Tokens& tokens) {
     if (tokens.offsets) {
       starts = copied(tokens.offsets, tokens.long_offsets, batch.documents + 1);
-      if (starts[0] != 0 || starts.back() != tokens.total || !std::is_sorted(starts.begin(), starts.end())) return false;
+      if (starts[0] != 0 || starts.back() != tokens.total) return false;
+      if (!std::is_sorted(starts.begin(), starts.end())) return false;
     } else {
       const Index length = tokens.total / batch.documents;
       starts.resize(batch.documents + 1);

@@ -44,7 +44,7 @@ class Pooling {
   // Scores slots [begin, end) and pools the documents.
   void run(const Scorer& score, Index begin, Index end) const {
     if (!batch.slot_of) return walk(&score, begin, end);
-    const int threads = end - begin > Segment::capacity ? batch.threads : 1;
+    const int threads = threads_for(batch, end - begin);
     parallel_runs(threads, end - begin, [&](Index from, Index to, int) { score(begin + from, begin + to); });
     if (documents) walk(nullptr, 0, batch.tokens);
   }
@@ -59,7 +59,7 @@ class Pooling {
       const Index* start = batch.starts + document_of(batch, token);
       return start[1] - start[0] <= short_length ? max(start[0], begin) : token;
     };
-    const int threads = end - begin > Segment::capacity ? batch.threads : 1;
+    const int threads = threads_for(batch, end - begin);
     parallel_runs(threads, end - begin, [&](Index from, Index to, int thread) {
       for (Index token = cut(begin + from), last = cut(begin + to); token < last;) {
         const Index document = document_of(batch, token), stop = min(batch.starts[document + 1], last);

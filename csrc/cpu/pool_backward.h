@@ -1,4 +1,5 @@
-// The backward of the gate, the softmax and the weighted sum. Below the gate, the feature gate is the case s = 1, dz = 0.
+// The backward of the gate, the softmax and the weighted sum. For the last two, the feature gate is the case of s = 1
+// and dz = 0.
 #pragma once
 
 #include "gate.h"
@@ -18,7 +19,7 @@ void align(const Batch& batch, const Upstream& upstream) {
   const Index topics = batch.topics, width = batch.width, segments = batch.first_segment[batch.documents];
   const Index mass = expectations * topics;  // where the sums of alpha follow those of alpha times each quantity
   const Scratch<double> partial(segments, ceil_div(mass + topics, lanes<double>));
-  parallel_for(batch.threads, 0, segments, [&](Index segment) {
+  parallel_for(threads_for(batch, batch.tokens), 0, segments, [&](Index segment) {
     const auto [document, begin, end] = batch.segments[segment];
     const T* direction = static_cast<const T*>(upstream.direction) + document * width;
     T* const alignment = static_cast<T*>(upstream.alignment);
@@ -48,10 +49,10 @@ void align(const Batch& batch, const Upstream& upstream) {
       const T* outside = static_cast<const T*>(upstream.grad_attention) + row;
 #pragma omp simd
       for (Index topic = 0; topic < topics; ++topic)
-        sums[of_outside * topics + topic] += double(attention[topic]) * outside[topic];
+        sums[of_outside * topics + topic] += double(attention[topic]) * (attention[topic] == 0 ? 0 : outside[topic]);
     }
   });
-  parallel_for(segments > 1 ? batch.threads : 1, 0, batch.documents, [&](Index document) {
+  parallel_for(threads_for(batch, batch.tokens), 0, batch.documents, [&](Index document) {
     const Index begin = batch.first_segment[document], end = batch.first_segment[document + 1];
     double* const sums = partial.scalars(begin);
     for (Index segment = begin + 1; segment < end; ++segment)
@@ -70,7 +71,7 @@ void align(const Batch& batch, const Upstream& upstream) {
 template <class S, class T = Wide<S>>
 void gate_backward(const Batch& batch, const Gate& gate, const GateGradients& gradients, const Upstream& upstream) {
   const Index topics = batch.topics, width = batch.width;
-  const int threads = batch.tokens > Segment::capacity ? batch.threads : 1;
+  const int threads = threads_for(batch, batch.tokens);
   const auto row = [](void* matrix, Index index, Index size) { return static_cast<T*>(matrix) + index * size; };
   parallel_for(threads, 0, batch.documents, [&](Index document) {
     const S* const grad_output = static_cast<const S*>(gradients.grad_output) + document * width;
@@ -94,11 +95,11 @@ void gate_backward(const Batch& batch, const Gate& gate, const GateGradients& gr
 }
 
 // de_ij = alpha_ij (s_i (p_j - E_i p) + dz_i (m_j - E_i m) + G_ij - E_i G), where G is what comes from outside.
-// A slot gets the sum over its tokens.
+// G counts as 0 where alpha is, since an entropy's is infinite there. A slot gets the sum over its tokens.
 template <class T>
 void pool_backward(const Batch& batch, const Upstream& upstream, const Block& to) {
   const Index topics = batch.topics;
-  parallel_for(batch.threads, to.begin, to.end, [&](Index slot) {
+  parallel_for(threads_for(batch, batch.tokens), to.begin, to.end, [&](Index slot) {
     along<T>(topics, [&](Index at, Index count) __attribute__((always_inline)) {
       const auto of = [&](const void* matrix, Index row) __attribute__((always_inline)) {
         return load(static_cast<const T*>(matrix) + row * topics + at, count);
@@ -113,9 +114,12 @@ void pool_backward(const Batch& batch, const Upstream& upstream, const Block& to
         const T* alignment = static_cast<const T*>(upstream.alignment) + 2 * use->token;
         Vec<T> excess = beyond(alignment[0], of_alignment);
         if (!upstream.feature_gate)
-          excess = excess * of(upstream.gate, document) + of(upstream.grad_summary, document) * beyond(alignment[1], of_mean);
-        if (upstream.grad_attention) excess += beyond(of(upstream.grad_attention, position), of_outside);
-        total += of(upstream.attention, position) * excess;
+          excess = excess * of(upstream.gate, document) +
+                   of(upstream.grad_summary, document) * beyond(alignment[1], of_mean);
+        const Vec<T> alpha = of(upstream.attention, position);
+        if (upstream.grad_attention)
+          excess += beyond(alpha == 0 ? Vec<T>{} : of(upstream.grad_attention, position), of_outside);
+        total += alpha * excess;
       }
       store(static_cast<T*>(to.block) + (slot - to.begin) * topics + at, total, count);
     });
@@ -126,7 +130,7 @@ void pool_backward(const Batch& batch, const Upstream& upstream, const Block& to
 template <class S, class T = Wide<S>>
 void scatter(const Batch& batch, const Upstream& upstream, const Block& through_keys, S* grad_values) {
   const Index topics = batch.topics, width = batch.width;
-  parallel_for(batch.threads, through_keys.begin, through_keys.end, [&](Index slot) {
+  parallel_for(threads_for(batch, batch.tokens), through_keys.begin, through_keys.end, [&](Index slot) {
     T* const total = static_cast<T*>(through_keys.block) + (slot - through_keys.begin) * width;
     for (const Use *use = first_use(batch, slot), *last = first_use(batch, slot + 1); use < last;) {
       // A word's tokens in one document have one direction, so their shares are added first.
@@ -135,7 +139,7 @@ void scatter(const Batch& batch, const Upstream& upstream, const Block& through_
       for (; use < last && use->document == document; ++use) {
         const T* attention = static_cast<const T*>(upstream.attention) + position_of(batch, use->token) * topics;
         along<T>(topics, [&](Index at, Index count) __attribute__((always_inline)) {
-          const auto of = [&](const void* matrix) { return load(static_cast<const T*>(matrix) + document * topics + at, count); };
+          const auto of = [&](void* matrix) { return load(static_cast<T*>(matrix) + document * topics + at, count); };
           const Vec<T> alpha = load(attention + at, count);
           if (!upstream.feature_gate) shares += alpha * of(upstream.gate), offsets += alpha * of(upstream.grad_summary);
           else shares += alpha;

@@ -12,7 +12,7 @@ struct Scorer {
   virtual void operator()(Index begin, Index end) const = 0;
 };
 
-// One tanh for each term: for per-topic weights, and for shared ones where the factored form would overflow or lose digits.
+// One tanh for each term: for per-topic weights, and where the factored form would overflow or lose digits.
 template <class S, class T = Wide<S>>
 struct TanhScorer final : Scorer {
   const Batch& batch;
@@ -213,7 +213,8 @@ class FactoredScorer final : public Scorer {
 
 // Takes the widest group that the queries allow and that a row can fill by more than half.
 template <class S, int group, class T, class Body>
-void with_shared_scorer(const Batch& batch, const Chunk& chunk, const CentredQueries<T>& queries, T* scores, Body body) {
+void with_shared_scorer(const Batch& batch, const Chunk& chunk, const CentredQueries<T>& queries, T* scores,
+                        Body body) {
   if constexpr (group == 0) body(TanhScorer<S>(batch, chunk, scores));
   else if (queries.vectors > group / 2 && queries.fits(1, group))
     body(FactoredScorer<S, group>(batch, chunk, queries, scores));
@@ -230,7 +231,8 @@ bool too_fine_to_factor(const Chunk& chunk, const CentredQueries<T>& queries) {
     for (Index column = 0; column < queries.vectors; ++column) {
       const Index at = column * lanes<T>, count = chunk.attention_dim - at;
       const auto key = [&](Index slot) { return load(keys_of<S>(chunk, slot) + at, count); };
-      const Vec<T> suspects = queries.small(column, small), w = load(static_cast<const T*>(chunk.score_weight) + at, count);
+      const Vec<T> suspects = queries.small(column, small);
+      const Vec<T> w = load(static_cast<const T*>(chunk.score_weight) + at, count);
       squares += (look_at_keys ? with_small_keys(suspects, chunk, small, key) : suspects) > 0 ? w * w : Vec<T>{};
     }
     return sum<T>(squares) > large_norm * large_norm;

@@ -34,7 +34,7 @@ struct ScoreSums {
       query_sums.clear(part), weight_sums.clear(part);
       body(chunk.begin + slots * part / parts, chunk.begin + slots * (part + 1) / parts, part);
     });
-    parallel_for(parts > 1 ? batch.threads : 1, 0, vectors, [&](Index column) {
+    parallel_for(threads_for(batch, slots), 0, vectors, [&](Index column) {
       const Index at = column * lanes<T>;
       const auto add = [&](void* gradient, Index offset, Vec<T> scale, const Scratch<T>& sums, Index index) {
         T* const target = static_cast<T*>(gradient) + offset + at;
@@ -75,7 +75,7 @@ void backward_per_topic(const ScoreSums<T>& call) {
           const Index column = std::size_t(at) / lanes<T>;
           __builtin_prefetch(next + at, 0, 2);
           if (kept) __builtin_prefetch(target + topics * size + at, 1);
-          const Vec<T> t = kept ? load(source + at, count) : tanh<T>(load(query + at, count) + load(source + at, count));
+          const Vec<T> x = load(source + at, count), t = kept ? x : tanh<T>(load(query + at, count) + x);
           const Vec<T> grad_sum = gradient * (1 - t * t);
           query_sums[column * topics] += grad_sum;
           weight_sums[column * topics] += gradient * t;
@@ -203,7 +203,8 @@ class SharedBackward {
     const CentredQueries<T> queries(chunk);
     for (Index column = 0; column < call.vectors; ++column) {
       const bool factored = queries.column_fits(column, 1) && !too_fine_to_factor(queries, column);
-      column_at(column) = {queries.centre(column), !factored ? by_tanh : queries.column_fits(column, 3) ? by_threes : by_ones};
+      const Form form = !factored ? by_tanh : queries.column_fits(column, 3) ? by_threes : by_ones;
+      column_at(column) = {queries.centre(column), form};
       for (Index topic = 0; topic < chunk.topics; ++topic) factors[column][topic] = queries.factor(topic, column);
     }
   }
@@ -243,7 +244,8 @@ class SharedBackward {
     for (Index column = 0; column < call.vectors; ++column) {
       const Index at = column * lanes<T>;
       const Column& own = column_at(column);
-      TileTerms<T, tile> terms{factors[column], call.grad_scores(first), call.query_sums[part] + column * topics, topics};
+      Vec<T>* const query_sums = call.query_sums[part] + column * topics;
+      TileTerms<T, tile> terms{factors[column], call.grad_scores(first), query_sums, topics};
       Vec<T> key[tile];
       TAE_UNROLL
       for (int slot = 0; slot < tile; ++slot) {

@@ -23,6 +23,9 @@ TAE_INLINE const S* state_of(const Batch& batch, Index token) {
   return static_cast<const S*>(batch.values) + row_of(batch, slot_of(batch, token)) * batch.width;
 }
 
+// Waking the other threads takes longer than a few rows do.
+TAE_INLINE int threads_for(const Batch& batch, Index rows) { return rows > Segment::capacity ? batch.threads : 1; }
+
 inline Index document_of(const Batch& batch, Index token) {
   Index low = 0, high = batch.documents;  // starts[low] <= token < starts[high]
   while (high - low > 1) {
@@ -72,14 +75,14 @@ TAE_INLINE char* element(const void* array, Dtype dtype, Index offset) {
 }
 
 inline void gather(const Batch& batch, const Block& to) {
-  parallel_for(batch.threads, to.begin, to.end, [&](Index slot) {
+  parallel_for(threads_for(batch, to.end - to.begin), to.begin, to.end, [&](Index slot) {
     copy_row(element(batch.values, batch.dtype, row_of(batch, slot) * batch.width), batch.dtype,
              element(to.block, to.block_dtype, (slot - to.begin) * batch.width), to.block_dtype, batch.width);
   });
 }
 
 inline void clear_unused(const Batch& batch, void* array, Index row_bytes) {
-  parallel_for(batch.threads, 0, batch.slots + 1, [&](Index slot) {
+  parallel_for(threads_for(batch, batch.rows), 0, batch.slots + 1, [&](Index slot) {
     const Index begin = slot ? row_of(batch, slot - 1) + 1 : 0;
     const Index end = slot < batch.slots ? row_of(batch, slot) : batch.rows;
     if (begin < end) std::memset(static_cast<char*>(array) + begin * row_bytes, 0, (end - begin) * row_bytes);

@@ -67,7 +67,8 @@ void topic_vectors_backward(const Batch& batch, const TopicVectors& call) {
     const auto [document, begin, end] = batch.segments[segment];
     for (Index topic = 0; topic < topics; topic += lanes<T>) {
       const S* rows[lanes<T>];
-      for (Index i = 0; i < lanes<T>; ++i) rows[i] = grad_vectors + (document * topics + min(topic + i, topics - 1)) * width;
+      for (Index i = 0; i < lanes<T>; ++i)
+        rows[i] = grad_vectors + (document * topics + min(topic + i, topics - 1)) * width;
       for (Index token = begin; token < end; ++token) {
         const S* state = state_of<S>(batch, token);
         Vec<T> products[lanes<T>] = {};

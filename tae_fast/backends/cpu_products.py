@@ -38,10 +38,12 @@ def _put(product: Tensor, out: Tensor, add: bool) -> None:
 
 def _addmm(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     """Sums of products stay in the dtype of `out`, which may be wider than the factors'."""
-    if left.dtype == out.dtype:
-        out.addmm_(left, right, beta=int(add))
-    else:
+    if left.dtype != out.dtype:
         _put(left @ right, out, add)
+    elif add:
+        out.addmm_(left, right)
+    else:
+        torch.mm(left, right, out=out)
 
 
 def project(rows: Tensor, weight: Tensor, out: Tensor, add: bool = False) -> None:
