@@ -1,0 +1,127 @@
+"""Accuracy, time and memory beside Omikuji, its controls, and the paper's other experiments, on any corpus.
+
+    python bench/accuracy.py CORPUS... [--experiment NAME...] [--seeds N] [--set OPTION=VALUE...] [--record FILE]
+"""
+
+import json
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from contextlib import suppress
+from pathlib import Path
+from statistics import mean, stdev
+
+SCORES = "P@1", "P@3", "P@5", "mean", "nDCG@5", "PSP@1", "PSP@3", "PSP@5"
+OTHERS = {"topic distance": ".3f", "best epoch": ".0f", "seconds": ".0f", "CPU seconds": ".0f", "GB": ".2f"}
+EXPERIMENTS = "omikuji", "controls", "start", "gradient", "models", "convergence", "topics", "word-drop"
+
+
+def contenders(experiment, options):
+    """For each row's name: the function of `accuracy_runs` that makes it, and its arguments after the corpus."""
+    import accuracy_runs as runs  # here, since every process that is weighed imports this file again
+    from tae_fast.classify.settings import MODELS
+
+    def changed(alter=None, **changes):
+        return runs.altered, options | changes, alter
+
+    models = {title: changed(model=model) for model, (title, _) in MODELS.items()}
+    return {
+        "omikuji": {
+            "Omikuji": (runs.omikuji, False),
+            "Omikuji with runs of letters": (runs.omikuji, True),
+            "`tae-fast train`": (runs.command, options),
+        },
+        "controls": {
+            "mean pooling": changed(runs.mean_pooling),
+            "one topic": changed(topics=1),
+            "30 topics": (runs.command, options),
+            "the authors' architecture": changed(per_topic=True, gate="feature"),
+        },
+        "start": {"topics start apart": (runs.command, options), "topics start alike": changed(runs.topics_alike)},
+        "gradient": {"sampled gradient": (runs.command, options), "exact gradient": changed(runs.exact_gradient)},
+        "models": models,
+        "convergence": models,
+        "topics": {f"topics: {count}": changed(topics=count) for count in (1, 5, 10, 20, 30, 40, 50)},
+        "word-drop": {f"word drop: {share}": changed(word_drop=share) for share in (0.0, 0.1, 0.3, 0.5)},
+    }[experiment]
+
+
+class Record:
+    """Runs each job once. With a file, results are kept as lines of JSON, and a later command runs only the rest."""
+
+    def __init__(self, path):
+        self.path = path
+        self.results = dict(map(json.loads, path.read_text().splitlines())) if path and path.exists() else {}
+
+    def result(self, corpus, function, *arguments):
+        key = json.dumps([corpus.name, function, *arguments], default=lambda each: each.__name__, sort_keys=True)
+        if key not in self.results:
+            self.results[key] = function(corpus, *arguments)
+            if self.path:
+                with self.path.open("a") as file:
+                    print(json.dumps([key, self.results[key]]), file=file)
+        return self.results[key]
+
+
+def cell(column, results):
+    """The mean over the seeds. The "mean" of P@1, P@3 and P@5 also has its standard deviation."""
+    if column == "mean":
+        values = [100 * mean(result[f"P@{k}"] for k in (1, 3, 5)) for result in results]
+        return f"{mean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "")
+    values = [result[column] for result in results if result.get(column) is not None]
+    if not values:
+        return ""
+    return f"{100 * mean(values):.1f}" if column in SCORES else format(mean(values), OTHERS[column])
+
+
+def table(rows):
+    columns = [column for column in (*SCORES, *OTHERS) if any(cell(column, results) for results in rows.values())]
+    lines = [["", *columns], ["---", *["---:"] * len(columns)]]
+    lines += [[name, *(cell(column, results) for column in columns)] for name, results in rows.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def plot(rows, path):
+    """The paper's Fig. 3, from the first seed. Baselines are dashed."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    for axes, score in zip(figure.subplots(1, 2), ("P@5", "nDCG@5"), strict=True):
+        for name, (result, *_) in rows.items():
+            points = [(epoch["steps"], 100 * epoch[score]) for epoch in result["history"]]
+            axes.plot(*zip(*points, strict=True), "-" if "TAE" in name else "--", marker=".", label=name)
+        axes.set(xlabel="training steps", ylabel=f"validation {score}, %")
+        axes.grid(alpha=0.3)
+    axes.legend(ncols=2, fontsize="small")
+    figure.savefig(path, dpi=100)
+    return f"wrote {path}"
+
+
+def option(text):
+    name, _, value = text.partition("=")
+    with suppress(ValueError):
+        value = json.loads(value)
+    return name.replace("-", "_"), value
+
+
+def main(argv=None):
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("corpora", nargs="+", type=Path, metavar="CORPUS", help="a folder of training and test files")
+    parser.add_argument("--experiment", nargs="+", choices=EXPERIMENTS, default=["omikuji"])
+    parser.add_argument("--seeds", type=int, default=3, help="for our models; Omikuji takes no seed, and runs once")
+    parser.add_argument("--set", nargs="+", type=option, default=[], metavar="OPTION=VALUE", help="for our models")
+    parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="run the rows whose names hold one")
+    parser.add_argument("--record", type=Path, metavar="FILE", help="keep results here, and skip those that it has")
+    given = parser.parse_args(argv)
+    record = Record(given.record)
+    for corpus in given.corpora:
+        for experiment in given.experiment:
+            rows = {}
+            for seed in range(given.seeds):
+                for name, job in contenders(experiment, dict(given.set, seed=seed)).items():
+                    if any(text in name for text in given.only) and not (seed and name.startswith("Omikuji")):
+                        rows.setdefault(name, []).append(record.result(corpus, *job))
+            shown = plot(rows, f"convergence-{corpus.name}.png") if experiment == "convergence" else table(rows)
+            print(f"\n{corpus.name}: {experiment}\n\n{shown}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
