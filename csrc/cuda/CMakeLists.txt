@@ -12,7 +12,9 @@ endif()
 enable_language(CUDA)
 
 # NO_EXTRAS: no link-time optimisation, which nvcc's objects cannot join.
-pybind11_add_module(_cuda NO_EXTRAS bindings.cpp pool.cu pool_backward.cu probe.cu score.cu score_backward.cu)
+pybind11_add_module(
+  _cuda NO_EXTRAS bindings.cpp check.cu pool.cu pool_backward.cu probe.cu score.cu score_backward.cu vectors.cu
+)
 set_target_properties(
   _cuda
   PROPERTIES CUDA_STANDARD 17

@@ -1,6 +1,9 @@
 // The module tae_fast._cuda. It trusts its addresses: tae_fast/backends/cuda.py is the only caller.
 #include <pybind11/pybind11.h>
 
+#include <type_traits>
+
+#include "../named.h"
 #include "call.h"
 
 namespace py = pybind11;
@@ -8,39 +11,53 @@ namespace py = pybind11;
 namespace tae {
 namespace {
 
-Call make_call(Address stream, int dtype, std::int64_t batch, std::int64_t length, int width, int topics,
-               int attention_dim, int gate_dim, bool per_topic, bool feature_gate, Address mask, int mask_element_size,
-               std::uint64_t mask_negative_zero, std::uint64_t mask_largest, Address hidden, Address queries,
-               Address score_weight, Address gate_down, Address gate_up, Address weights, Address summary) {
-  return {stream,
-          static_cast<Dtype>(dtype),
-          {batch, length, width, topics, attention_dim, gate_dim, per_topic, feature_gate},
-          {mask, mask_element_size, mask_negative_zero, mask_largest},
-          hidden,
-          queries,
-          score_weight,
-          gate_down,
-          gate_up,
-          weights,
-          summary};
+// Python sets every field from an integer: an address, a dtype's code, a size or a flag.
+template <class Field, class Owner>
+void bind(py::class_<Call>& call, const char* name, Field Owner::*field) {
+  const auto set = [field](Call& self, int64_t value) {
+    if constexpr (std::is_pointer_v<Field>) {
+      self.*field = reinterpret_cast<Field>(value);
+    } else {
+      self.*field = static_cast<Field>(value);
+      if (static_cast<int64_t>(self.*field) != value) throw py::value_error("tae_fast: a size is 2^31 or more.");
+    }
+  };
+  call.def_property(name, py::cpp_function(), set);
 }
 
 }  // namespace
 }  // namespace tae
 
+// A name is written once, so Python's cannot stand for another in C++.
+#define TAE_FIELD(name) bind(call, #name, &Call::name)
+#define TAE_METHOD(name) call.def(#name, &name)
+#define TAE_LAUNCH(name) call.def(#name, &name, without_gil)
+
 PYBIND11_MODULE(_cuda, module) {
   using namespace tae;
   const py::call_guard<py::gil_scoped_release> without_gil;  // a launch blocks while the stream's queue is full
+  export_dtypes(module);
   module.def("probe", &probe, without_gil);
-  py::class_<Call>(module, "Call", py::module_local())
-      .def(py::init(&make_call))
-      .def("score", &score, without_gil)
-      .def("pool_scratch_size", &pool_scratch_size)
-      .def("pool", &pool, without_gil)
-      .def("pool_backward_scratch_size", &pool_backward_scratch_size)
-      .def("pool_backward", &pool_backward, without_gil)
-      .def("count_runs", &count_runs)
-      .def("score_backward", &score_backward, without_gil)
-      .def("sum_runs", &sum_runs, without_gil)
-      .def("add_pooling_gradient", &add_pooling_gradient, without_gil);
+
+  py::class_<Call> call(module, "Call", py::module_local());
+  call.def(py::init([] { return Call{}; }));
+  TAE_FIELD(dtype), TAE_FIELD(stream);
+  TAE_FIELD(documents), TAE_FIELD(tokens), TAE_FIELD(rows), TAE_FIELD(length), TAE_FIELD(real);
+  TAE_FIELD(offsets), TAE_FIELD(long_offsets), TAE_FIELD(index), TAE_FIELD(long_index);
+  TAE_FIELD(order), TAE_FIELD(starts);
+  TAE_FIELD(width), TAE_FIELD(topics), TAE_FIELD(attention_dim), TAE_FIELD(gate_dim);
+  TAE_FIELD(per_topic), TAE_FIELD(feature_gate), TAE_FIELD(first_row), TAE_FIELD(chunk_rows), TAE_FIELD(runs);
+  TAE_FIELD(values), TAE_FIELD(grad_values), TAE_FIELD(clean_values);
+  TAE_FIELD(queries), TAE_FIELD(grad_queries), TAE_FIELD(score_weight), TAE_FIELD(grad_score_weight);
+  TAE_FIELD(gate_down), TAE_FIELD(grad_gate_down), TAE_FIELD(gate_up), TAE_FIELD(grad_gate_up);
+  TAE_FIELD(keys), TAE_FIELD(grad_keys), TAE_FIELD(scores), TAE_FIELD(grad_scores);
+  TAE_FIELD(attention), TAE_FIELD(grad_attention), TAE_FIELD(summary), TAE_FIELD(grad_summary);
+  TAE_FIELD(output), TAE_FIELD(grad_output), TAE_FIELD(vectors), TAE_FIELD(grad_vectors);
+  TAE_FIELD(partials), TAE_FIELD(scratch);
+
+  TAE_METHOD(pool_scratch_bytes), TAE_METHOD(pool_backward_scratch_bytes);
+  TAE_METHOD(topic_vectors_backward_scratch_bytes), TAE_METHOD(count_runs);
+  TAE_LAUNCH(check_layout), TAE_LAUNCH(score), TAE_LAUNCH(pool);
+  TAE_LAUNCH(pool_backward), TAE_LAUNCH(score_backward), TAE_LAUNCH(sum_runs), TAE_LAUNCH(add_pooling_gradient);
+  TAE_LAUNCH(topic_vectors), TAE_LAUNCH(topic_vectors_backward);
 }

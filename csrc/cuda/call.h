@@ -1,69 +1,94 @@
-// What the bindings see of the kernels. B documents, L tokens, D features, N topics, attention size A, bottleneck G.
+// What the bindings see of the kernels. docs/kernels.md has the glossary.
 //
-// A "wide" array holds doubles for float64 and floats otherwise; the others hold the call's dtype. All are contiguous.
-// Every function queues its kernels on the call's stream, on the current device, and returns without waiting.
+// B documents, T tokens, R rows, D features, N topics, attention size A, bottleneck G, and C channels of the gate.
+// Python fills in a `Call` field by field, under the names that the kernels use. Every array is contiguous, and is null
+// where it is absent or not wanted. Every function queues its kernels on the call's stream, on the current device, and
+// returns without waiting.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <utility>
 
+#include "../dtype.h"
+
 namespace tae {
 
-using Address = std::uintptr_t;  // 0 stands for an array that is not wanted
+using std::int64_t;
 
-enum class Dtype { float64, float32, bfloat16, float16 };
-
-// [B, L] of any dtype, judged by its bit patterns.
-struct Mask {
-  Address address;  // 0 if every token is real
-  int element_size;
-  std::uint64_t negative_zero;  // padding, like the pattern 0
-  std::uint64_t largest;        // any other pattern above this one is negative or NaN
+// As `tae_fast.tokens.Tokens`.
+struct Layout {
+  int64_t documents, tokens, rows;
+  int64_t length;                   // of every document, where there are no offsets
+  const void *offsets, *index;      // [B + 1] and [T]
+  bool long_offsets, long_index;    // whether they hold int64 or int32
+  const bool* real;                 // [T]
+  const int64_t *order, *starts;    // [T] and [R + 1]: the inverse of the index, which only a backward has
 };
 
-struct Shape {
-  std::int64_t batch, length;
+struct Shape : Layout {
   int width, topics, attention_dim, gate_dim;
   bool per_topic, feature_gate;
+  int64_t first_row, chunk_rows;  // the chunk of rows to which `keys` and `grad_keys` belong
+  int runs;                       // the rows of `partials`
 };
 
-// One forward or one backward.
-struct Call {
-  Address stream;
+// T is the call's dtype, and Real is double for float64 and float for the others.
+template <class T, class Real>
+struct Arrays {
+  const T* values;                           // [R, D]
+  const T *queries, *score_weight;           // [N, A]; and [A], or [N, A] per topic
+  const T *gate_down, *gate_up;              // [G, C] and [C, G]
+  const T* keys;                             // [chunk_rows, A], or [chunk_rows, N, A] per topic
+  Real *scores, *attention;                  // [R, N] and [T, N], which may be one array if there is no index
+  Real* summary;                             // [B, C]
+  T *output, *vectors;                       // [B, D] and [B, N, D]
+  const T *grad_output, *grad_vectors;       // each gradient is shaped like its namesake
+  const Real* grad_summary;
+  Real *grad_attention, *grad_scores;
+  T *grad_values, *grad_keys, *grad_queries, *grad_score_weight, *grad_gate_down, *grad_gate_up;
+  T* clean_values;                           // [R, D]: the values, with zeros in the rows that no real token uses
+  Real* partials;                            // [runs, the sizes of the queries and the score weight together]
+  void* scratch;                             // as many bytes as the function's `_scratch_bytes` asks for
+};
+
+struct Call : Shape, Arrays<void, void> {
   Dtype dtype;
-  Shape shape;
-  Mask mask;
-  Address hidden, queries, score_weight, gate_down, gate_up;
-  Address weights;  // wide [B, L, N]: the scores, until `pool` turns them into the attention
-  Address summary;  // wide [B, C], where C is D for the feature gate and N for the topic gate
+  void* stream;
 };
 
 // The name and the description of the CUDA error that keeps the kernels off the current device, or of cudaSuccess.
 std::pair<std::string, std::string> probe();
 
-// Scores `count` tokens from `first` on, counted through the batch. `keys` is [count, A], or [count, N, A] per topic.
-void score(const Call& call, Address keys, std::int64_t first, std::int64_t count);
+// Stops at a device-side assert if the offsets or the index are bad. All else trusts them.
+void check_layout(const Call& call);
 
-// Softmax, gate and weighted sum: fills `weights`, `summary` and `output`, [B, D].
-std::int64_t pool_scratch_size(const Call& call);  // in wide elements
-void pool(const Call& call, Address scratch, Address output);
+// Fills the chunk's `scores` from its `keys`, up to a constant for each topic. Padding is left unwritten.
+void score(const Call& call);
 
-// Fills `grad_scores`, wide [B, L, N] and junk at padding; `clean_hidden` with `hidden`, its padding zeroed; and the
-// gate's two gradients. `scratch` must be kept for `add_pooling_gradient`.
-std::int64_t pool_backward_scratch_size(const Call& call);  // in wide elements
-void pool_backward(const Call& call, Address scratch, Address grad_output, Address grad_scores, Address clean_hidden,
-                   Address grad_gate_down, Address grad_gate_up);
+// From `scores`, fills `attention`, `summary` and `output`.
+int64_t pool_scratch_bytes(const Call& call);
+void pool(const Call& call);
 
-// Fills `grad_keys`, shaped like `keys`, with zeros at padding. With per-topic weights the two must be one array.
-// Each of the `runs` rows of `partials`, wide, sums some tokens' gradients for the queries and then the score weight.
-// The chunk with `first` = 0 starts the sums, and later chunks add to them.
-int count_runs(const Call& call, std::int64_t count);
-void score_backward(const Call& call, Address keys, std::int64_t first, std::int64_t count, Address grad_scores,
-                    Address grad_keys, Address partials, int runs);
-void sum_runs(const Call& call, Address partials, int runs, Address grad_queries, Address grad_score_weight);
+// From `grad_output`, `grad_attention` and `grad_summary`, fills the gate's two gradients, `clean_values`, and
+// `grad_scores`, which is junk in rows that no real token uses. The scratch must be kept for `add_pooling_gradient`.
+int64_t pool_backward_scratch_bytes(const Call& call);
+void pool_backward(const Call& call);
 
-// Adds what reaches `grad_hidden` through the weighted sum and the gate, and zeroes its padding.
-void add_pooling_gradient(const Call& call, Address scratch, Address grad_output, Address grad_hidden);
+// Fills the chunk's `grad_keys`, with zeros in rows that no real token uses. With per-topic weights it must be the same
+// array as `keys`. The chunk with `first_row` = 0 starts the sums in `partials`, and later chunks add to them.
+int count_runs(const Call& call);  // for the first chunk
+void score_backward(const Call& call);
+void sum_runs(const Call& call);  // from `partials`, fills `grad_queries` and `grad_score_weight`
+
+// Adds to `grad_values` what comes through the weighted sum and the gate, and zeroes the rows that no real token uses.
+void add_pooling_gradient(const Call& call);
+
+// From `attention`, fills `vectors`.
+void topic_vectors(const Call& call);
+
+// From `grad_vectors`, fills `grad_attention` and `grad_values`.
+int64_t topic_vectors_backward_scratch_bytes(const Call& call);
+void topic_vectors_backward(const Call& call);
 
 }  // namespace tae

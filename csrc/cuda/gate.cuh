@@ -24,7 +24,12 @@ __device__ __forceinline__ Wide<T> dot(const T* weights, int64_t stride, const W
   return sum;
 }
 
-// Fills `bottleneck`, [G], and calls use(channel, gate) once for each channel. The summary must be visible already.
+template <class Real>
+__device__ __forceinline__ Real sigmoid(Real logit) {
+  return 1 / (1 + exponential(-logit));
+}
+
+// Fills `bottleneck`, [G], and calls use(channel, logit) once for each channel. The summary must be visible already.
 template <class T, class Use>
 __device__ __forceinline__ void excite(const Problem<T>& p, int64_t document, Wide<T>* bottleneck, Use use) {
   const int channels = count_channels(p);
@@ -34,10 +39,9 @@ __device__ __forceinline__ void excite(const Problem<T>& p, int64_t document, Wi
         warp_sum(dot(p.gate_down + int64_t{unit} * channels, 1, summary, lane_index(), channels, kLanes));
     if (lane_index() == 0) bottleneck[unit] = sum < 0 ? 0 : sum;  // keeps a NaN
   }
-  __syncthreads();  // the bottleneck is whole
+  __syncthreads();  // every warp has written its units of the bottleneck
   for (int channel = threadIdx.x; channel < channels; channel += kColumnThreads) {
-    const Wide<T> logit = dot(p.gate_up + int64_t{channel} * p.gate_dim, 1, bottleneck, 0, p.gate_dim, 1);
-    use(channel, 1 / (1 + exponential(-logit)));
+    use(channel, dot(p.gate_up + int64_t{channel} * p.gate_dim, 1, bottleneck, 0, p.gate_dim, 1));
   }
 }
 
@@ -56,19 +60,21 @@ __device__ __forceinline__ void excite_backward(const Problem<T>& p, int64_t doc
   Real* bottleneck = out.bottleneck + document * p.gate_dim;
   Real* grad_bottleneck = out.grad_bottleneck + document * p.gate_dim;
   Real* grad_logits = out.grad_logits + document * channels;
-  excite(p, document, bottleneck, [&](int channel, Real gate) {
+  excite(p, document, bottleneck, [&](int channel, Real logit) {
+    const Real gate = sigmoid(logit);
     out.gate[document * channels + channel] = gate;
-    grad_logits[channel] = grad_gate(channel) * gate * (1 - gate);
+    grad_logits[channel] = grad_gate(channel) * gate * sigmoid(-logit);  // 1 - gate would cancel
   });
-  __syncthreads();  // grad_logits is whole
+  __syncthreads();  // every thread has written its channels of grad_logits
   for (int unit = warp_index(); unit < p.gate_dim; unit += kColumnWarps) {
     const Real sum = warp_sum(dot(p.gate_up + unit, p.gate_dim, grad_logits, lane_index(), channels, kLanes));
     if (lane_index() == 0) grad_bottleneck[unit] = bottleneck[unit] <= 0 ? 0 : sum;
   }
-  __syncthreads();  // grad_bottleneck is whole
+  __syncthreads();  // every warp has written its units of grad_bottleneck
   for (int channel = threadIdx.x; channel < channels; channel += kColumnThreads) {
-    out.grad_summary[document * channels + channel] =
-        dot(p.gate_down + channel, channels, grad_bottleneck, 0, p.gate_dim, 1);
+    const int64_t at = document * channels + channel;
+    out.grad_summary[at] = dot(p.gate_down + channel, channels, grad_bottleneck, 0, p.gate_dim, 1) +
+                           (p.grad_summary ? p.grad_summary[at] : 0);
   }
 }
 

@@ -5,14 +5,14 @@
 
 #ifdef __CUDACC__
 
-#undef NDEBUG  // the mask's check is part of the interface
+#undef NDEBUG  // the check of offsets and indices is part of the interface
 #include <cassert>
 #define TAE_DEVICE_ASSERT(condition, message) assert((condition) && message)
 
 // Marks bytes of scratch that no kernel may touch, for a sanitizer.
 #define TAE_FORBID(address, bytes)
 
-// One special-function instruction each, within 2 ulp. Subnormal arguments and results count as zero.
+// One special-function instruction each, within 1 ulp and 2 ulp. Subnormal arguments and results count as zero.
 __device__ __forceinline__ float approximate_reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -32,7 +32,7 @@ void launch(const Call& call, void (*kernel)(Parameters...), int64_t blocks, int
   void* addresses[] = {&arguments...};
   const cudaError_t error =
       cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), addresses,
-                       std::is_empty_v<Shared> ? 0 : sizeof(Shared), reinterpret_cast<cudaStream_t>(call.stream));
+                       std::is_empty_v<Shared> ? 0 : sizeof(Shared), static_cast<cudaStream_t>(call.stream));
   if (error != cudaSuccess) {
     throw std::runtime_error(std::string("tae_fast: a CUDA launch failed: ") + cudaGetErrorString(error));
   }

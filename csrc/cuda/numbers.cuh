@@ -36,6 +36,8 @@ __device__ __forceinline__ double exponential(double x) { return exp(x); }
 __device__ __forceinline__ float exponential(float x) { return expf(x); }
 __device__ __forceinline__ double magnitude(double x) { return fabs(x); }
 __device__ __forceinline__ float magnitude(float x) { return fabsf(x); }
+__device__ __forceinline__ double with_sign(double x, double sign) { return copysign(x, sign); }
+__device__ __forceinline__ float with_sign(float x, float sign) { return copysignf(x, sign); }
 
 // Where a running maximum starts. It is finite, so that the difference of two empty maxima is 0 and not NaN.
 template <class Real>

@@ -1,244 +1,301 @@
-// The derivative of pool.cu; docs/kernels.md derives it. With dx the output's gradient, s the gate and z the summary:
+// The derivative of pool.cu; docs/kernels.md derives it. With dx the output's gradient, s the gate, z the summary and
+// g the gradient that comes back to the attention from outside:
 //
-//   topic gate    direction = dx               grad_score_ij = alpha_ij (s_i (p_j - centre_i) + dz_i (m_j - z_i))
-//   feature gate  direction = dx s + dz / N    grad_score_ij = alpha_ij (p_j - centre_i)
+//   topic gate    direction = dx               de_ij = alpha_ij (s_i (p_j - E_i p) + dz_i (m_j - E_i m) + g_ij - E_i g)
+//   feature gate  direction = dx s + dz / N    de_ij = alpha_ij (p_j - E_i p + g_ij - E_i g)
 //
-// where p_j = direction . h_j, m_j = mean(h_j), and centre_i = sum_j alpha_ij p_j, which is the topic gate's ds_i.
+// where the alignment is p_j = direction . h_j, the mean is m_j = mean(h_j), and E_i f = sum_j alpha_ij f_j is the
+// expected f. E_i p is also the topic gate's ds_i.
+//
+// The differences cancel where the tokens have a large component in common, and where one token has nearly all the
+// attention. So they are taken in double, and each E_i is divided by the mass that the rounded attention really has.
+#include <algorithm>
+
 #include "gate.cuh"
-#include "launch.cuh"
-#include "quads.cuh"
+#include "rows.cuh"
 #include "scratch.cuh"
-#include "tile.cuh"
 
 namespace tae {
 namespace {
 
+struct Expected {
+  double alignment, mean, grad_attention;
+};
+
+struct TileSums : Expected {
+  double mass;
+};
+
 template <class Real>
 struct BackwardScratch : GateGradients<Real> {
-  Real* direction;         // [B, D], for the feature gate
-  Real *products, *means;  // [B, L]: p and m
-  Real* tile_centre;       // [B, tiles, N]
-  Real* centre;            // [B, N]
-  int64_t size;
+  Real* direction;           // [B, D], for the feature gate
+  Real *alignments, *means;  // [T]
+  TileSums* tile_sums;       // [slots, N]
+  Expected* expected;        // [B, N]
+  Real* token_grad_scores;   // [T, N], with an index
+  Real *shares, *shifts;     // [T]: a token's gradient through the pooling is share * direction + shift
+  int* documents;            // [T]: each token's
+  Real* stretches;           // of rows.cuh, for the scores and then for the values
+  int64_t bytes;
 
-  BackwardScratch(const Shape& shape, Address address) {
-    ScratchCutter<Real> cutter(address);
-    const int64_t batch = shape.batch;
-    for (Real** array : {&this->bottleneck, &this->grad_bottleneck}) *array = cutter.take(batch * shape.gate_dim);
-    for (Real** array : {&this->gate, &this->grad_logits, &this->grad_summary}) {
-      *array = cutter.take(batch * count_channels(shape));
-    }
-    direction = cutter.take(shape.feature_gate ? batch * shape.width : 0);
-    for (Real** array : {&products, &means}) *array = cutter.take(batch * shape.length);
-    tile_centre = cutter.take(batch * tiles_per_document(shape) * shape.topics);
-    centre = cutter.take(batch * shape.topics);
-    size = cutter.size();
+  BackwardScratch(const Shape& shape, void* allocation) {
+    ScratchCutter cutter(allocation);
+    cutter.cut(shape.documents * shape.gate_dim, this->bottleneck, this->grad_bottleneck);
+    cutter.cut(shape.documents * count_channels(shape), this->gate, this->grad_logits, this->grad_summary);
+    cutter.cut(shape.feature_gate ? shape.documents * shape.width : 0, direction);
+    cutter.cut(shape.tokens, alignments, means, shares, shifts, documents);
+    cutter.cut(count_slots(shape) * shape.topics, tile_sums);
+    cutter.cut(shape.documents * shape.topics, expected);
+    cutter.cut(shape.index ? shape.tokens * shape.topics : 0, token_grad_scores);
+    cutter.cut(count_stretches(shape) * std::max(shape.topics, shape.width), stretches);
+    bytes = cutter.bytes();
   }
 };
 
+// Each document's, [B, D]: the output's gradient, unless the feature gate has made another.
 template <class T>
-__device__ __forceinline__ Quad<Wide<T>> load_direction(const Problem<T>& p, const BackwardScratch<Wide<T>>& scratch,
-                                                        const T* grad_output, int64_t document, int column) {
-  return p.feature_gate ? load_quad(scratch.direction + document * p.width, column, p.width)
-                        : load_quad(grad_output + document * p.width, column, p.width);
-}
+struct Directions {
+  const T* grad_output;
+  const Wide<T>* gated;
+
+  __host__ __device__ Directions(const Problem<T>& p, const BackwardScratch<Wide<T>>& scratch)
+      : grad_output(p.grad_output), gated(p.feature_gate ? scratch.direction : nullptr) {}
+
+  __device__ Quad<Wide<T>> load(int64_t document, int column, int width) const {
+    return gated ? load_quad(gated + document * width, column, width)
+                 : load_quad(grad_output + document * width, column, width);
+  }
+};
 
 // A block for each document.
 template <class T>
 __global__ void __launch_bounds__(kColumnThreads)
-    feature_gate_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch, const T* grad_output) {
-  const int64_t document = blockIdx.x, row = document * p.width;
-  excite_backward(p, document, scratch,
-                  [&](int column) { return widen(grad_output[row + column]) * (p.summary[row + column] * p.topics); });
-  for (int64_t index = row + threadIdx.x; index < row + p.width; index += kColumnThreads) {  // this thread's own writes
-    scratch.direction[index] = widen(grad_output[index]) * scratch.gate[index] + scratch.grad_summary[index] / p.topics;
+    feature_gate_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
+  const int64_t document = blockIdx.x, first = document * p.width;
+  excite_backward(p, document, scratch, [&](int column) {
+    return widen(p.grad_output[first + column]) * (p.summary[first + column] * p.topics);
+  });
+  for (int64_t at = first + threadIdx.x; at < first + p.width; at += kColumnThreads) {  // this thread's own writes
+    scratch.direction[at] = widen(p.grad_output[at]) * scratch.gate[at] + scratch.grad_summary[at] / p.topics;
   }
 }
 
-// A block for each tile: p, m and the tile's part of the centres. Its tokens pass by, so it makes the clean copy too.
+struct AlignShared {
+  TokenValues<double> alignments, means;
+};
+
+// A block for each slot: p, m and the tile's part of each E_i. Padded rows pass by, so it makes their clean copy too.
 template <class T>
-__global__ void __launch_bounds__(kTileThreads)
-    tile_products_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch, const T* grad_output, T* clean_hidden) {
+__global__ void __launch_bounds__(kTileThreads) tile_align_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
   using Real = Wide<T>;
-  auto& shared_products = shared_memory<TokenValues<Real>>();
-  const Tile tile = block_tile(p, p.mask), own = tile.warp_part();
-  const int64_t document = block_document(p);
-  Real products[kWarpTokens] = {}, sums[kWarpTokens] = {};
+  auto& shared = shared_memory<AlignShared>();
+  const Document document = block_document(p);
+  const Tile tile = block_tile(p, document), own = tile.warp_part();
+  if (!tile.present) return;  // the whole block
+  const TokenRows rows(p, own);
+  Real alignments[kWarpTokens] = {}, sums[kWarpTokens] = {};
   for (int column = lane_index() * kQuad; column < p.width; column += kLanes * kQuad) {
-    Real hidden[kWarpTokens][kQuad];
-    load_quads(hidden, p.hidden + own.first * p.width, p.width, own.real, column, p.width);
-    const Quad<Real> direction = load_direction(p, scratch, grad_output, document, column);
+    Real values[kWarpTokens][kQuad];
+    load_quads(values, p.values, p.width, rows, own.real, column, p.width);
+    const Quad<Real> direction = Directions<T>(p, scratch).load(document.number, column, p.width);
 #pragma unroll
     for (int token = 0; token < kWarpTokens; ++token) {
 #pragma unroll
-      for (int c = 0; c < kQuad; ++c) products[token] += direction.at[c] * hidden[token][c];
-      sums[token] += (hidden[token][0] + hidden[token][1]) + (hidden[token][2] + hidden[token][3]);
+      for (int c = 0; c < kQuad; ++c) alignments[token] += direction.at[c] * values[token][c];
+      sums[token] += (values[token][0] + values[token][1]) + (values[token][2] + values[token][3]);
     }
-    if (clean_hidden) store_quads(hidden, clean_hidden + own.first * p.width, p.width, own.present, column, p.width);
+    if (p.clean_values && !p.index) {
+      store_quads(values, p.clean_values + own.first * p.width, p.width, own.present, column, p.width);
+    }
   }
-#pragma unroll
-  for (int token = 0; token < kWarpTokens; ++token) {
-    const Real product = warp_sum(products[token]), sum = warp_sum(sums[token]);
-    if (lane_index() != 0) continue;
-    shared_products.at[warp_index() * kWarpTokens + token] = own.is_real(token) ? product : 0;
+  const Real alignment = warp_sums(alignments), mean = warp_sums(sums) / p.width;
+  if (const int token = lane_index(); token < kWarpTokens) {
+    shared.alignments.at[warp_index() * kWarpTokens + token] = own.is_real(token) ? alignment : 0;
+    shared.means.at[warp_index() * kWarpTokens + token] = mean;
     if (own.is_real(token)) {
-      scratch.products[own.first + token] = product;
-      scratch.means[own.first + token] = sum / p.width;
+      scratch.alignments[own.first + token] = alignment;
+      scratch.means[own.first + token] = mean;
     }
   }
-  __syncthreads();  // all 32 products are there
+  __syncthreads();  // all 32 alignments and means are there
 
   for (int topic = threadIdx.x; topic < p.topics; topic += kTileThreads) {
-    Real centre = 0;
+    TileSums total = {};
 #pragma unroll 1
     for (int offset = 0; offset < kTile; offset += kWarpTokens) {
-      Real weights[kWarpTokens];
-      load_topic(weights, p.weights, p.topics, tile.part(offset), topic);
+      Real attention[kWarpTokens], grad_attention[kWarpTokens] = {};
+      load_topic(attention, p.attention, p.topics, tile.part(offset), topic);
+      if (p.grad_attention) load_topic(grad_attention, p.grad_attention, p.topics, tile.part(offset), topic);
 #pragma unroll
-      for (int token = 0; token < kWarpTokens; ++token) centre += weights[token] * shared_products.at[offset + token];
+      for (int token = 0; token < kWarpTokens; ++token) {
+        const double alpha = attention[token];
+        total.mass += alpha;
+        total.alignment += alpha * shared.alignments.at[offset + token];
+        total.mean += alpha * shared.means.at[offset + token];
+        if (p.grad_attention) total.grad_attention += alpha * grad_attention[token];
+      }
     }
-    scratch.tile_centre[int64_t{blockIdx.x} * p.topics + topic] = centre;
+    scratch.tile_sums[int64_t{blockIdx.x} * p.topics + topic] = total;
   }
 }
 
-// A block for each document: the centres, and from them the topic gate's derivative.
+// A block for each document: each E_i, and from E_i p the topic gate's derivative.
 template <class T>
-__global__ void __launch_bounds__(kColumnThreads) merge_centres_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
-  const int64_t document = blockIdx.x, tiles = tiles_per_document(p);
-  Wide<T>* centres = scratch.centre + document * p.topics;
+__global__ void __launch_bounds__(kColumnThreads) merge_expected_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
+  const Document document(p, blockIdx.x);
+  Expected* expected = scratch.expected + document.number * p.topics;
+  const auto add = [](const TileSums& x, const TileSums& y) {
+    return TileSums{{x.alignment + y.alignment, x.mean + y.mean, x.grad_attention + y.grad_attention}, x.mass + y.mass};
+  };
   for (int first_topic = 0; first_topic < p.topics; first_topic += kLanes) {
     const int topic = first_topic + lane_index();
-    const Wide<T> centre =
-        sum_column(shared_memory<ColumnExchange<Wide<T>>>(), topic < p.topics ? tiles : 0,
-                   [&](int64_t tile) { return scratch.tile_centre[(document * tiles + tile) * p.topics + topic]; });
-    if (warp_index() == 0 && topic < p.topics) centres[topic] = centre;
+    const TileSums sums = reduce_column(
+        shared_memory<ColumnExchange<TileSums>>(), topic < p.topics ? document.tiles() : 0, TileSums{}, add,
+        [&](int64_t tile) { return scratch.tile_sums[(document.first_slot + tile) * p.topics + topic]; });
+    if (warp_index() == 0 && topic < p.topics) {
+      const double mass = sums.mass == 0 ? 1 : sums.mass;  // no real token
+      expected[topic] = {sums.alignment / mass, sums.mean / mass, sums.grad_attention / mass};
+    }
   }
   if (p.feature_gate) return;
-  __syncthreads();  // the centres are whole
-  excite_backward(p, document, scratch, [&](int topic) { return centres[topic]; });
+  __syncthreads();  // warp 0 has written every topic's `expected`
+  excite_backward(p, document.number, scratch,
+                  [&](int topic) { return static_cast<Wide<T>>(expected[topic].alignment); });
 }
 
 // A block for each 32 pairs of a bottleneck unit and a channel: both gate matrices' gradients, summed over the batch.
 template <class T>
 __global__ void __launch_bounds__(kColumnThreads)
-    gate_weights_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch, T* grad_gate_down, T* grad_gate_up) {
+    gate_weights_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
   using Real = Wide<T>;
   const int channels = count_channels(p);
   const unsigned groups = ceil_div(channels, kLanes);
   const int64_t unit = blockIdx.x / groups, channel = blockIdx.x % groups * kLanes + lane_index();
   const auto outer_product = [&](const Real* by_unit, const Real* by_channel) {
-    return sum_column(shared_memory<ColumnExchange<Real>>(), channel < channels ? p.batch : 0, [&](int64_t document) {
+    const int64_t documents = channel < channels ? p.documents : 0;
+    return sum_column(shared_memory<ColumnExchange<Real>>(), documents, [&](int64_t document) {
       return by_unit[document * p.gate_dim + unit] * by_channel[document * channels + channel];
     });
   };
   const Real down = outer_product(scratch.grad_bottleneck, p.summary);
   const Real up = outer_product(scratch.bottleneck, scratch.grad_logits);
   if (warp_index() != 0 || channel >= channels) return;
-  if (grad_gate_down) grad_gate_down[unit * channels + channel] = narrow<T>(down);
-  if (grad_gate_up) grad_gate_up[channel * p.gate_dim + unit] = narrow<T>(up);
+  if (p.grad_gate_down) p.grad_gate_down[unit * channels + channel] = narrow<T>(down);
+  if (p.grad_gate_up) p.grad_gate_up[channel * p.gate_dim + unit] = narrow<T>(up);
 }
 
-// A block for each tile.
+// A block for each slot: de by token, and what `ThroughPooling` needs of each token. Its warps never meet.
 template <class T>
 __global__ void __launch_bounds__(kTileThreads)
-    softmax_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch, Wide<T>* grad_scores) {
+    softmax_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
   using Real = Wide<T>;
-  const Tile own = block_tile(p, p.mask).warp_part();
-  Real products[kWarpTokens], means[kWarpTokens];
-  load_topic(products, scratch.products, 1, own, 0);
+  const Document document = block_document(p);
+  const Tile own = block_tile(p, document).warp_part();
+  if (!own.real) return;  // the whole warp
+  Real alignments[kWarpTokens], means[kWarpTokens], shares[kWarpTokens] = {}, shifts[kWarpTokens] = {};
+  load_topic(alignments, scratch.alignments, 1, own, 0);
   load_topic(means, scratch.means, 1, own, 0);
   for (int topic = lane_index(); topic < p.topics; topic += kLanes) {
-    const int64_t index = block_document(p) * p.topics + topic;
-    const Real centre = scratch.centre[index];
-    Real values[kWarpTokens];
-    load_topic(values, p.weights, p.topics, own, topic);
-    if (p.feature_gate) {
+    const int64_t at = document.number * p.topics + topic;
+    const Expected expected = scratch.expected[at];
+    const Real gate = p.feature_gate ? 1 : scratch.gate[at];
+    const Real grad_summary = p.feature_gate ? 0 : scratch.grad_summary[at];
+    Real attention[kWarpTokens], gradient[kWarpTokens] = {};
+    load_topic(attention, p.attention, p.topics, own, topic);
+    if (p.grad_attention) load_topic(gradient, p.grad_attention, p.topics, own, topic);
 #pragma unroll
-      for (int token = 0; token < kWarpTokens; ++token) values[token] *= products[token] - centre;
-    } else {
-      const Real gate = scratch.gate[index], grad_summary = scratch.grad_summary[index], summary = p.summary[index];
-#pragma unroll
-      for (int token = 0; token < kWarpTokens; ++token) {
-        values[token] *= gate * (products[token] - centre) + grad_summary * (means[token] - summary);
-      }
+    for (int token = 0; token < kWarpTokens; ++token) {
+      Real centred = gate * static_cast<Real>(alignments[token] - expected.alignment);
+      if (!p.feature_gate) centred += grad_summary * static_cast<Real>(means[token] - expected.mean);
+      if (p.grad_attention) centred += static_cast<Real>(gradient[token] - expected.grad_attention);
+      gradient[token] = attention[token] * centred;
+      shares[token] += gate * attention[token];
+      shifts[token] += grad_summary * attention[token];
     }
-    store_topic(values, grad_scores, p.topics, own, topic);
+    store_topic(gradient, p.index ? scratch.token_grad_scores : p.grad_scores, p.topics, own, topic);
+  }
+  if (!p.grad_values) return;
+  const Real share = warp_sums(shares), shift = warp_sums(shifts) / p.width;
+  if (const int token = lane_index(); own.is_real(token)) {
+    scratch.shares[own.first + token] = share;
+    scratch.shifts[own.first + token] = shift;
+    scratch.documents[own.first + token] = static_cast<int>(document.number);
   }
 }
 
-// A block for each tile: dh_j += share_j direction, and for the topic gate also sum_i dz_i alpha_ij / D.
+// With an index. A thread has a quad.
 template <class T>
-__global__ void __launch_bounds__(kTileThreads)
-    add_pooling_gradient_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch, const T* grad_output, T* grad_hidden) {
-  using Real = Wide<T>;
-  const Tile own = block_tile(p, p.mask).warp_part();
-  const int64_t document = block_document(p);
-  Real shares[kWarpTokens] = {}, offsets[kWarpTokens] = {};
-  for (int topic = lane_index(); topic < p.topics; topic += kLanes) {
-    const Real gate = p.feature_gate ? 1 : scratch.gate[document * p.topics + topic];
-    const Real grad_mean = p.feature_gate ? 0 : scratch.grad_summary[document * p.topics + topic] / p.width;
-    Real weights[kWarpTokens];
-    load_topic(weights, p.weights, p.topics, own, topic);
-#pragma unroll
-    for (int token = 0; token < kWarpTokens; ++token) {
-      shares[token] += gate * weights[token];
-      offsets[token] += grad_mean * weights[token];
-    }
-  }
-#pragma unroll
-  for (int token = 0; token < kWarpTokens; ++token) {
-    shares[token] = warp_sum(shares[token]);
-    offsets[token] = warp_sum(offsets[token]);
-  }
-  T* rows = grad_hidden + own.first * p.width;
-  for (int column = lane_index() * kQuad; column < p.width; column += kLanes * kQuad) {
-    Real gradient[kWarpTokens][kQuad];
-    load_quads(gradient, rows, p.width, own.real, column, p.width);
-    const Quad<Real> direction = load_direction(p, scratch, grad_output, document, column);
-#pragma unroll
-    for (int token = 0; token < kWarpTokens; ++token) {
-      if (!own.is_real(token)) continue;  // stays 0, also in a document that holds a NaN
-#pragma unroll
-      for (int c = 0; c < kQuad; ++c) gradient[token][c] += shares[token] * direction.at[c] + offsets[token];
-    }
-    store_quads(gradient, rows, p.width, own.present, column, p.width);
-  }
+__global__ void __launch_bounds__(kTileThreads) clean_rows_kernel(Problem<T> p) {
+  const Place place(p.width);
+  if (place.row >= p.rows) return;
+  const int64_t first = place.row * p.width;
+  Quad<Wide<T>> values = {};
+  if (is_used(p, place.row)) values = load_quad(p.values + first, place.column, p.width);
+  store_quad(values, p.clean_values + first, place.column, p.width);
 }
+
+template <class T>
+struct TokenGradScores {
+  using Result = Wide<T>;
+  int width;
+  const Wide<T>* by_token;
+
+  __device__ Quad<Wide<T>> operator()(int64_t token, int column) const {
+    return load_quad(by_token + token * width, column, width);
+  }
+};
+
+template <class T>
+struct ThroughPooling {
+  using Result = T;
+  int width;
+  Directions<T> directions;
+  const Wide<T>*shares, *shifts;
+  const int* documents;
+
+  __device__ Quad<Wide<T>> operator()(int64_t token, int column) const {
+    const Wide<T> shift = shifts[token];
+    Quad<Wide<T>> gradient = {{shift, shift, shift, shift}};
+    add_quad(gradient, shares[token], directions.load(documents[token], column, width));
+    return gradient;
+  }
+};
 
 }  // namespace
 
-int64_t pool_backward_scratch_size(const Call& call) { return BackwardScratch<float>(call.shape, 0).size; }
+int64_t pool_backward_scratch_bytes(const Call& call) {
+  return with_problem(call, [](auto p) { return BackwardScratch<Wide<typename decltype(p)::Element>>(p, nullptr).bytes; });
+}
 
-void pool_backward(const Call& call, Address scratch_address, Address grad_output, Address grad_scores,
-                   Address clean_hidden, Address grad_gate_down, Address grad_gate_up) {
+void pool_backward(const Call& call) {
   with_problem(call, [&](auto p) {
     using T = typename decltype(p)::Element;
     using Real = Wide<T>;
-    const BackwardScratch<Real> scratch(p, scratch_address);
-    const int64_t tiles = p.batch * tiles_per_document(p);
-    if (p.feature_gate) {
-      launch(call, feature_gate_backward_kernel<T>, p.batch, kColumnThreads, p, scratch, pointer<T>(grad_output));
+    const BackwardScratch<Real> scratch(p, p.scratch);
+    if (p.feature_gate) launch(call, feature_gate_backward_kernel<T>, p.documents, kColumnThreads, p, scratch);
+    if (!p.feature_gate || p.grad_scores) {
+      launch<AlignShared>(call, tile_align_kernel<T>, count_slots(p), kTileThreads, p, scratch);
+      launch<ColumnExchange<TileSums>>(call, merge_expected_kernel<T>, p.documents, kColumnThreads, p, scratch);
     }
-    if (!p.feature_gate || grad_scores) {
-      launch<TokenValues<Real>>(call, tile_products_kernel<T>, tiles, kTileThreads, p, scratch, pointer<T>(grad_output),
-                                pointer<T>(clean_hidden));
-      launch<ColumnExchange<Real>>(call, merge_centres_kernel<T>, p.batch, kColumnThreads, p, scratch);
-    }
-    if (grad_gate_down || grad_gate_up) {
+    if (p.grad_gate_down || p.grad_gate_up) {
       launch<ColumnExchange<Real>>(call, gate_weights_backward_kernel<T>,
-                                   p.gate_dim * ceil_div(count_channels(p), kLanes), kColumnThreads, p, scratch,
-                                   pointer<T>(grad_gate_down), pointer<T>(grad_gate_up));
+                                   p.gate_dim * ceil_div(count_channels(p), kLanes), kColumnThreads, p, scratch);
     }
-    if (grad_scores)
-      launch(call, softmax_backward_kernel<T>, tiles, kTileThreads, p, scratch, pointer<Real>(grad_scores));
+    if (!p.grad_scores) return;
+    launch(call, softmax_backward_kernel<T>, count_slots(p), kTileThreads, p, scratch);
+    if (!p.index) return;
+    const TokenGradScores<T> term = {p.topics, scratch.token_grad_scores};
+    sum_by_row(call, term, scratch.stretches, p.grad_scores, /* add */ false);
+    if (p.clean_values) launch(call, clean_rows_kernel<T>, Place::blocks(p.rows, p.width), kTileThreads, p);
   });
 }
 
-void add_pooling_gradient(const Call& call, Address scratch, Address grad_output, Address grad_hidden) {
+void add_pooling_gradient(const Call& call) {
   with_problem(call, [&](auto p) {
     using T = typename decltype(p)::Element;
-    launch(call, add_pooling_gradient_kernel<T>, p.batch * tiles_per_document(p), kTileThreads, p,
-           BackwardScratch<Wide<T>>(p, scratch), pointer<T>(grad_output), pointer<T>(grad_hidden));
+    const BackwardScratch<Wide<T>> scratch(p, p.scratch);
+    const ThroughPooling<T> term = {p.width, {p, scratch}, scratch.shares, scratch.shifts, scratch.documents};
+    sum_by_row(call, term, scratch.stretches, p.grad_values, /* add */ true);
   });
 }
 

@@ -18,27 +18,32 @@ __device__ __forceinline__ bool whole_and_aligned(const T* corner, int64_t strid
          (reinterpret_cast<std::uintptr_t>(corner) | stride * sizeof(T)) % alignof(Quad<T>) == 0;
 }
 
-// values[r][c] = matrix[r * stride + column + c]. Where bit r of `rows` is clear, or from `width` on, nothing is read
-// and the value is 0. This is what keeps junk in the padding out of every sum.
-template <int Rows, class T>
+// Row numbers for a matrix that is read without an index.
+struct Consecutive {
+  __device__ int64_t operator[](int r) const { return r; }
+};
+
+// values[r][c] = matrix[rows[r] * stride + column + c]. Where bit r of `wanted` is clear, or from `width` on, nothing is
+// read and the value is 0. This is what keeps junk in the padding out of every sum.
+template <int Rows, class T, class RowNumbers>
 __device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const T* matrix, int64_t stride,
-                                           unsigned rows, int column, int width) {
-  const T* row = matrix + column;
+                                           const RowNumbers& rows, unsigned wanted, int column, int width) {
+  const T* corner = matrix + column;
   Quad<T> quads[Rows] = {};  // all loads are issued before the first is used
-  if (whole_and_aligned(row, stride, width - column)) {
+  if (whole_and_aligned(corner, stride, width - column)) {
 #pragma unroll
-    for (int r = 0; r < Rows; ++r, row += stride) {
-      if (rows >> r & 1) quads[r] = *reinterpret_cast<const Quad<T>*>(row);
+    for (int r = 0; r < Rows; ++r) {
+      if (wanted >> r & 1) quads[r] = *reinterpret_cast<const Quad<T>*>(corner + rows[r] * stride);
     }
   } else {
     // A column enters on the right at each turn. Unrolled, this rare path would set the kernel's register count.
 #pragma unroll 1
     for (int c = 0; c < kQuad; ++c) {
-      const unsigned wanted = column + c < width ? rows : 0;
-      const T* element = row + c;
+      const unsigned inside = column + c < width ? wanted : 0;
 #pragma unroll
-      for (int r = 0; r < Rows; ++r, element += stride) {
-        quads[r] = {{quads[r].at[1], quads[r].at[2], quads[r].at[3], wanted >> r & 1 ? *element : T{}}};
+      for (int r = 0; r < Rows; ++r) {
+        const T element = inside >> r & 1 ? corner[rows[r] * stride + c] : T{};
+        quads[r] = {{quads[r].at[1], quads[r].at[2], quads[r].at[3], element}};
       }
     }
   }
@@ -47,6 +52,12 @@ __device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const
 #pragma unroll
     for (int c = 0; c < kQuad; ++c) values[r][c] = widen(quads[r].at[c]);
   }
+}
+
+template <int Rows, class T>
+__device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const T* matrix, int64_t stride,
+                                           unsigned wanted, int column, int width) {
+  load_quads(values, matrix, stride, Consecutive(), wanted, column, width);
 }
 
 // The reverse: writes the rows whose bit is set, up to `width`.
@@ -85,10 +96,21 @@ __device__ __forceinline__ Quad<Wide<T>> load_quad(const T* vector, int column, 
   return {{values[0][0], values[0][1], values[0][2], values[0][3]}};
 }
 
-template <class Real>
-__device__ __forceinline__ void store_quad(Quad<Real> quad, Real* vector, int column, int width) {
-  const Real values[1][kQuad] = {{quad.at[0], quad.at[1], quad.at[2], quad.at[3]}};
+template <class T>
+__device__ __forceinline__ void store_quad(Quad<Wide<T>> quad, T* vector, int column, int width) {
+  const Wide<T> values[1][kQuad] = {{quad.at[0], quad.at[1], quad.at[2], quad.at[3]}};
   store_quads(values, vector, 0, 1, column, width);
+}
+
+template <class Real>
+__device__ __forceinline__ void add_quad(Quad<Real>& sum, Real factor, Quad<Real> quad) {
+#pragma unroll
+  for (int c = 0; c < kQuad; ++c) sum.at[c] += factor * quad.at[c];
+}
+
+template <class Real>
+__device__ __forceinline__ Real dot_quad(Quad<Real> left, const Real (&right)[kQuad]) {
+  return (left.at[0] * right[0] + left.at[1] * right[1]) + (left.at[2] * right[2] + left.at[3] * right[3]);
 }
 
 }  // namespace tae

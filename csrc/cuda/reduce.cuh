@@ -19,6 +19,23 @@ __device__ __forceinline__ Real warp_sum(Real value) {
   return value;
 }
 
+// Eight sums over the warp for the price of two: lane j gets the sum of every lane's values[j % 8]. At each of the
+// first three steps a lane hands half of its values to its partner, and keeps the other half. The whole warp calls it.
+template <class Real>
+__device__ __forceinline__ Real warp_sums(const Real (&values)[8]) {
+  const auto trade = [](Real low, Real high, int distance) {
+    const bool keeps_high = lane_index() & distance;
+    return (keeps_high ? high : low) + __shfl_xor_sync(kAllLanes, keeps_high ? low : high, distance);
+  };
+  Real four[4];
+#pragma unroll
+  for (int j = 0; j < 4; ++j) four[j] = trade(values[j], values[j + 4], 4);
+  const Real even = trade(four[0], four[2], 2), odd = trade(four[1], four[3], 2);
+  Real sum = trade(even, odd, 1);
+  sum += __shfl_xor_sync(kAllLanes, sum, 8);
+  return sum + __shfl_xor_sync(kAllLanes, sum, 16);
+}
+
 // Blocks that reduce the columns of a matrix: a lane has a column, and the warps share out the rows.
 constexpr int kColumnWarps = 8;
 constexpr int kColumnThreads = kColumnWarps * kLanes;

@@ -1,34 +1,37 @@
 // Cuts the one scratch allocation of a call into arrays.
 #pragma once
 
-#include "call.h"
 #include "intrinsics.cuh"
 #include "numbers.cuh"
 
 namespace tae {
 
-// With the address 0 it only measures.
-template <class Real>
+// With a null allocation it only measures.
 class ScratchCutter {
  public:
-  explicit ScratchCutter(Address address) : address_(address) {}
+  explicit ScratchCutter(void* allocation) : address_(reinterpret_cast<std::uintptr_t>(allocation)) {}
 
-  // Each array keeps the allocation's alignment, and a gap follows it.
-  Real* take(int64_t count) {
-    const Address start = address_ + size_ * sizeof(Real);
-    const int64_t padded = (count / 32 + 1) * 32;
-    if (address_) {
-      TAE_FORBID(start + count * sizeof(Real), (padded - count) * sizeof(Real));
-    }
-    size_ += padded;
-    return reinterpret_cast<Real*>(start);
+  // Gives each array `count` elements. It keeps the allocation's alignment, and a gap follows it.
+  template <class... Elements>
+  void cut(int64_t count, Elements*&... arrays) {
+    ((arrays = static_cast<Elements*>(take(count * sizeof(Elements)))), ...);
   }
 
-  int64_t size() const { return size_; }
+  int64_t bytes() const { return bytes_; }
 
  private:
-  Address address_;
-  int64_t size_ = 0;
+  void* take(int64_t bytes) {
+    const std::uintptr_t start = address_ + bytes_;
+    const int64_t padded = (bytes / 128 + 1) * 128;
+    if (address_) {
+      TAE_FORBID(start + bytes, padded - bytes);
+    }
+    bytes_ += padded;
+    return reinterpret_cast<void*>(start);
+  }
+
+  std::uintptr_t address_;
+  int64_t bytes_ = 0;
 };
 
 }  // namespace tae

@@ -1,4 +1,5 @@
-// tanh(q + k) = 1 - 2r, where r = 1 / (1 + exp(2q) exp(2k)). A NaN in q or k reaches r by either route below.
+// The pieces of tanh(q + k). The usual 1 - 2 / (1 + exp(2x)) errs by an epsilon however small x is, so every form here
+// takes its numerator from exp(2x) - 1, which is computed without cancellation. A NaN passes through all of them.
 #pragma once
 
 #include "intrinsics.cuh"
@@ -11,31 +12,48 @@ __device__ __forceinline__ float reciprocal(float x) { return approximate_recipr
 __device__ __forceinline__ double exp_twice(double x) { return exp(2 * x); }
 __device__ __forceinline__ float exp_twice(float x) { return approximate_exp2(x * 2.88539008177792681f); }
 
-// The direct route, for any q + k: an overflow to infinity gives r = 0.
-template <class Real>
-__device__ __forceinline__ Real direct_r(Real sum) {
-  return reciprocal(1 + exp_twice(sum));
+// exp(2x) - 1, given `power` = exp(2x). Near 0 it is Taylor's series, whose next term is under two epsilons of it.
+__device__ __forceinline__ double excess(double x, double) { return expm1(2 * x); }
+__device__ __forceinline__ float excess(float x, float power) {
+  const float tail = 2.0f / 3 + x * (4.0f / 15 + x * (4.0f / 45 + x * (8.0f / 315)));
+  const float series = x * (2 + x * (2 + x * (4.0f / 3 + x * tail)));
+  return magnitude(x) < 0.25f ? series : power - 1;
 }
 
-// The factored route has no exponential for each pair: r = below / (below + exp(2q) above), where
-// above / below = exp(2k) and the larger of the two is 1. So the denominator lies within [exp(-2|q|), 1 + exp(2|q|)]
-// whatever k is.
+// exp(2x) as above / below, where the larger of the two is 1, so that nothing overflows.
 template <class Real>
-struct FactoredKey {
+struct Fraction {
   Real above, below;
+  Real difference;  // above - below
+  Real product;     // above * below
+
+  __device__ explicit Fraction(Real x) : product(exp_twice(-magnitude(x))) {
+    above = x < 0 ? product : 1;
+    below = x < 0 ? 1 : product;
+    difference = with_sign(excess(-magnitude(x), product), x);
+  }
 };
 
+// The direct route, for any q + k: an exponential and a division for each term.
 template <class Real>
-__device__ __forceinline__ FactoredKey<Real> factor(Real key) {
-  const Real small = exp_twice(-magnitude(key));
-  return {key < 0 ? small : 1, key < 0 ? 1 : small};
-}
+struct Tanh {
+  Real value, slope;  // the slope is 1 - tanh^2
 
-// A product of two denominators is within exp(+-80), and normal floats reach exp(+-87). Where `small` is flushed to
-// zero, |k| > 43, so |q + k| > 23 and tanh is +-1 to the last bit.
+  __device__ explicit Tanh(Real sum) {
+    const Fraction<Real> power(sum);
+    const Real inverse = reciprocal(1 + power.product);
+    value = power.difference * inverse;
+    slope = 4 * power.product * inverse * inverse;
+  }
+};
+
+// The factored routes of score.cu and score_backward.cu take one exponential for each key and each query, and none for
+// a pair. Their products stay within the range of a float for queries up to this size.
+constexpr int kLargestQuery = 16;
+
 template <class Real>
 __device__ __forceinline__ bool too_large_to_factor(Real query) {
-  return magnitude(query) > 20;
+  return magnitude(query) > kLargestQuery;
 }
 
 }  // namespace tae

@@ -10,26 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tae_fast.backends.extension import load_extension
-from tae_fast.backends.interface import BackendUnavailable, Gradients, Inputs, Needs, Saved, accumulation_dtype
-from tae_fast.masks import real_tokens
+from tae_fast.backends.extension import address, dtype_codes, load_extension
+from tae_fast.backends.gpu_products import add_outer
+from tae_fast.backends.interface import (
+    BackendUnavailable,
+    Gradients,
+    Inputs,
+    Needs,
+    Saved,
+    Upstream,
+    accumulation_dtype,
+)
+from tae_fast.internals import current_stream
+from tae_fast.tokens import Tokens
 
 CHUNK_ELEMENTS = 2**25  # the most per-topic keys that exist at once
-
-_DTYPE_CODES = {torch.float64: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
-# A mask's element size, and the bit patterns of its negative zero and of its largest allowed value.
-_MASK_FORMATS = {
-    torch.bool: (1, 0, 2**8 - 1),
-    torch.uint8: (1, 0, 2**8 - 1),
-    torch.int8: (1, 0, 2**7 - 1),
-    torch.int16: (2, 0, 2**15 - 1),
-    torch.int32: (4, 0, 2**31 - 1),
-    torch.int64: (8, 0, 2**63 - 1),
-    torch.float16: (2, 2**15, 0x7C00),
-    torch.bfloat16: (2, 2**15, 0x7F80),
-    torch.float32: (4, 2**31, 0x7F80 << 16),
-    torch.float64: (8, 2**63, 0x7FF0 << 48),
-}
 
 _OLD_DRIVER = (
     "the NVIDIA driver is missing, or older than the CUDA toolkit that built tae_fast. "
@@ -63,146 +58,163 @@ def check(device: torch.device) -> None:
         raise BackendUnavailable(f"{cause} CUDA said: {description} ({error}).")
 
 
-def current_stream(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)
+def _point(call: Any, **arrays: Tensor | None) -> None:
+    """Points the call's fields of these names at the tensors, which must live until their last kernel is queued."""
+    for name, tensor in arrays.items():
+        setattr(call, name, address(tensor))
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _describe_tokens(tokens: Tokens, topics: int) -> Any:
+    """A `Call` of the extension that knows the tokens."""
+    extension, values = load_extension("_cuda"), tokens.values
+    call = extension.Call()
+    call.dtype, call.stream = dtype_codes(extension)[values.dtype], current_stream(values.get_device())
+    call.documents, call.tokens, call.topics = tokens.documents, tokens.total, topics
+    call.rows, call.width = values.shape
+    if tokens.offsets is None:
+        call.length = tokens.max_length
+    else:
+        call.long_offsets = tokens.offsets.dtype == torch.int64
+        call.long_index = tokens.index is not None and tokens.index.dtype == torch.int64
+    _point(call, values=values, offsets=tokens.offsets, real=tokens.real, index=tokens.index)
+    return call
 
 
-def _with_readable_mask(inputs: Inputs) -> Inputs:
-    if inputs.mask is None or inputs.mask.dtype in _MASK_FORMATS:
-        return inputs
-    return inputs._replace(mask=real_tokens(inputs.mask))
+def _describe(inputs: Inputs) -> Any:
+    """A `Call` that knows the weights too."""
+    topics, attention_dim = inputs.queries.shape
+    call = _describe_tokens(inputs.tokens, topics)
+    call.attention_dim, call.gate_dim = attention_dim, inputs.gate_down.shape[0]
+    call.per_topic, call.feature_gate = inputs.per_topic, inputs.feature_gate
+    _point(call, queries=inputs.queries, score_weight=inputs.score_weight)
+    _point(call, gate_down=inputs.gate_down, gate_up=inputs.gate_up)
+    return call
 
 
-def _describe(inputs: Inputs, weights: Tensor, summary: Tensor) -> Any:
-    """The extension's `Call`. It holds addresses, so the tensors must outlive it."""
-    hidden, mask, queries, _, score_weight, gate_down, gate_up, feature_gate = inputs
-    return load_extension("_cuda").Call(
-        current_stream(hidden.get_device()),
-        _DTYPE_CODES[hidden.dtype],
-        *hidden.shape,
-        *queries.shape,
-        gate_down.shape[0],
-        inputs.per_topic,
-        feature_gate,
-        _address(mask),
-        *_MASK_FORMATS[torch.bool if mask is None else mask.dtype],
-        hidden.data_ptr(),
-        queries.data_ptr(),
-        score_weight.data_ptr(),
-        gate_down.data_ptr(),
-        gate_up.data_ptr(),
-        weights.data_ptr(),
-        summary.data_ptr(),
-    )
+def _uses(tokens: Tokens) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    return (None, None) if tokens.index is None else tokens.uses()
 
 
-def _per_topic_keys(tokens: Tensor, key_weight: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Each chunk's first token and its keys, [count, N * A], in one buffer. No chunk is longer than the first."""
-    total, columns = tokens.shape[0], key_weight.shape[0]
+def _per_topic_keys(inputs: Inputs) -> Iterator[tuple[int, Tensor]]:
+    """Each chunk's first row and its keys, [count, N * A], in one buffer. No chunk is longer than the first."""
+    values, projection = inputs.tokens.values, inputs.key_weight.flatten(0, 1).T
+    rows, columns = values.shape[0], projection.shape[1]
     step = max(1, CHUNK_ELEMENTS // columns)
     if step > 128:
         step -= step % 128  # whole tiles for the matrix product, and aligned rows
-    buffer, projection = tokens.new_empty(min(step, total), columns), key_weight.T
-    for first in range(0, total, step):
-        yield first, torch.mm(tokens[first : first + step], projection, out=buffer[: total - first])
+    buffer = values.new_empty(min(step, rows), columns)
+    for first in range(0, rows, step):
+        yield first, torch.mm(values[first : first + step], projection, out=buffer[: rows - first])
 
 
-def forward(inputs: Inputs, keep_keys: bool) -> tuple[Tensor, Saved]:
-    inputs = _with_readable_mask(inputs)
-    hidden, (topics, attention_dim) = inputs.hidden, inputs.queries.shape
-    batch, length, width = hidden.shape
-    tokens = hidden.view(-1, width)
-    with torch.cuda.device(hidden.get_device()):
-        # Queued first, to run while Python allocates. Junk in the padding stays in its own rows, which nothing reads.
-        keys = None if inputs.per_topic else torch.nn.functional.linear(tokens, inputs.key_weight)
-        weights = hidden.new_empty(batch, length, topics, dtype=accumulation_dtype(hidden.dtype))
-        summary = weights.new_empty(batch, width if inputs.feature_gate else topics)
-        call = _describe(inputs, weights, summary)
-        if keys is None:
-            for first, chunk in _per_topic_keys(tokens, inputs.key_weight.view(-1, width)):
-                call.score(chunk.data_ptr(), first, chunk.shape[0])
-        else:
-            call.score(keys.data_ptr(), 0, batch * length)
-        scratch, output = weights.new_empty(call.pool_scratch_size()), hidden.new_empty(batch, width)
-        call.pool(scratch.data_ptr(), output.data_ptr())
-    if keys is None or not keep_keys:
-        keys = hidden.new_empty(0, attention_dim)
-    return output, Saved(weights, summary, keys)
-
-
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right`. A sum over several chunks is kept in the accumulation dtype."""
-    if total is None:
-        return torch.mm(left, right)
-    total = total.to(accumulation_dtype(left.dtype))
-    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(torch.mm(left, right))
+def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
+    tokens, topics = inputs.tokens, inputs.queries.shape[0]
+    values, (rows, width) = tokens.values, tokens.values.shape
+    with torch.cuda.device(values.get_device()):
+        # Queued first, to run while Python goes on. Junk stays in its own rows, whose scores no real token reads.
+        keys = None if inputs.per_topic else torch.nn.functional.linear(values, inputs.key_weight)
+        call = _describe(inputs)
+        if tokens.offsets is not None:
+            call.check_layout()
+        attention = values.new_empty(tokens.total, topics, dtype=accumulation_dtype(values.dtype))
+        scores = attention if tokens.index is None else attention.new_empty(rows, topics)
+        _point(call, scores=scores)
+        for first, chunk in _per_topic_keys(inputs) if keys is None else [(0, keys)]:
+            call.first_row, call.chunk_rows = first, chunk.shape[0]
+            _point(call, keys=chunk)
+            call.score()
+        summary = attention.new_empty(tokens.documents, width if inputs.feature_gate else topics)
+        output = values.new_empty(tokens.documents, width)
+        scratch = values.new_empty(call.pool_scratch_bytes(), dtype=torch.uint8)
+        _point(call, attention=attention, summary=summary, output=output, scratch=scratch)
+        call.pool()
+    kept = keys if keys is not None and training else values.new_empty(inputs.kept_shape(training))
+    return output, Saved(attention, summary, kept)
 
 
 def _score_backward(
-    call: Any, inputs: Inputs, keys: Tensor, grad_scores: Tensor, rows: Tensor | None, needs: Needs
+    call: Any, inputs: Inputs, keys: Tensor, clean_values: Tensor, grad_values: Tensor | None, needs: Needs
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of the queries, the key weight and the score weight.
 
-    `rows`, [B * L, D], holds the clean copy of the tokens if there is one. Each chunk of it is then replaced by the
-    tokens' gradient through the keys, if that is needed.
+    `grad_values` gets what comes through the keys, a chunk at a time, after that chunk of `clean_values` has been read.
     """
-    width = inputs.hidden.shape[2]
-    tokens, key_weight = inputs.hidden.view(-1, width), inputs.key_weight.view(-1, width)
-    clean = tokens if inputs.mask is None or rows is None else rows
-    grad_key_weight = None
-    for first, chunk in _per_topic_keys(tokens, key_weight) if inputs.per_topic else [(0, keys)]:
+    key_weight, grad_key_weight = inputs.key_weight.flatten(0, -2), None
+    for first, chunk in _per_topic_keys(inputs) if inputs.per_topic else [(0, keys)]:
         count = chunk.shape[0]
+        call.first_row, call.chunk_rows = first, count
         if first == 0:
-            runs = call.count_runs(count)
-            partials = grad_scores.new_empty(runs, inputs.queries.numel() + inputs.score_weight.numel())
+            call.runs = runs = call.count_runs()
+            columns = inputs.queries.numel() + inputs.score_weight.numel()
+            partials = chunk.new_empty(runs, columns, dtype=accumulation_dtype(chunk.dtype))
         grad_keys = None
-        if needs.hidden or needs.key_weight:  # saved keys must outlive this backward, and recomputed ones need not
+        if needs.values or needs.key_weight:  # saved keys must outlive this backward, and recomputed ones need not
             grad_keys = chunk if inputs.per_topic else torch.empty_like(chunk)
-        call.score_backward(
-            chunk.data_ptr(), first, count, grad_scores.data_ptr(), _address(grad_keys), partials.data_ptr(), runs
-        )
-        if needs.key_weight and grad_keys is not None:
-            grad_key_weight = _add_product(grad_key_weight, grad_keys.T, clean[first : first + count])
-        if needs.hidden and grad_keys is not None and rows is not None:
-            torch.mm(grad_keys, key_weight, out=rows[first : first + count])
+        _point(call, keys=chunk, grad_keys=grad_keys, partials=partials)
+        call.score_backward()
+        if grad_keys is not None and needs.key_weight:
+            grad_key_weight = add_outer(grad_key_weight, grad_keys, clean_values[first : first + count])
+        if grad_keys is not None and grad_values is not None:
+            torch.mm(grad_keys, key_weight, out=grad_values[first : first + count])
     grad_queries = torch.empty_like(inputs.queries) if needs.queries else None
     grad_score_weight = torch.empty_like(inputs.score_weight) if needs.score_weight else None
     if needs.queries or needs.score_weight:
-        call.sum_runs(partials.data_ptr(), runs, _address(grad_queries), _address(grad_score_weight))
+        _point(call, grad_queries=grad_queries, grad_score_weight=grad_score_weight)
+        call.sum_runs()
     if grad_key_weight is not None:
         grad_key_weight = grad_key_weight.view_as(inputs.key_weight)
     return grad_queries, grad_key_weight, grad_score_weight
 
 
-def backward(inputs: Inputs, saved: Saved, grad_output: Tensor, needs: Needs) -> Gradients:
-    inputs = _with_readable_mask(inputs)
-    hidden = inputs.hidden
-    # The key weight's gradient is dK^T H, and 0 * NaN is NaN: it takes a copy of H with zeros for padding.
-    # The copy lives where the gradient of H will be.
-    cleans = needs.key_weight and inputs.mask is not None
-    with torch.cuda.device(hidden.get_device()):
-        call = _describe(inputs, saved.weights, saved.summary)
-        scratch = saved.weights.new_empty(call.pool_backward_scratch_size())
-        grad_hidden = hidden.new_empty(hidden.shape) if needs.hidden or cleans else None
-        grad_scores = torch.empty_like(saved.weights) if needs.scoring else None
+def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
+    tokens, values = inputs.tokens, inputs.tokens.values
+    with torch.cuda.device(values.get_device()):
+        call = _describe(inputs)
+        order, starts = _uses(tokens) if needs.scoring else (None, None)
+        scratch = values.new_empty(call.pool_backward_scratch_bytes(), dtype=torch.uint8)
+        grad_values = values.new_empty(values.shape) if needs.values else None
+        grad_scores = saved.attention.new_empty(values.shape[0], saved.attention.shape[1]) if needs.scoring else None
         grad_gate_down = torch.empty_like(inputs.gate_down) if needs.gate_down else None
         grad_gate_up = torch.empty_like(inputs.gate_up) if needs.gate_up else None
-        call.pool_backward(
-            scratch.data_ptr(),
-            grad_output.data_ptr(),
-            _address(grad_scores),
-            _address(grad_hidden) if cleans else 0,
-            _address(grad_gate_down),
-            _address(grad_gate_up),
-        )
-        if grad_scores is None:
+        # The key weight's gradient is dK^T H, and 0 * NaN is NaN: it takes a copy of H with zeros in the unused rows.
+        # The copy lives where the gradient of H will be.
+        copy = None
+        if needs.key_weight and (tokens.real is not None or tokens.index is not None):
+            copy = values.new_empty(values.shape) if grad_values is None else grad_values
+        _point(call, order=order, starts=starts, scratch=scratch, attention=saved.attention, summary=saved.summary)
+        _point(call, grad_output=upstream.output, grad_attention=upstream.attention, grad_summary=upstream.summary)
+        _point(call, grad_scores=grad_scores, grad_gate_down=grad_gate_down, grad_gate_up=grad_gate_up)
+        _point(call, grad_values=grad_values, clean_values=copy)
+        call.pool_backward()
+        if not needs.scoring:
             return Gradients(None, None, None, None, grad_gate_down, grad_gate_up)
-        rows = None if grad_hidden is None else grad_hidden.view(-1, hidden.shape[2])
-        grad_scoring = _score_backward(call, inputs, saved.keys, grad_scores, rows, needs)
-        if needs.hidden:
-            call.add_pooling_gradient(scratch.data_ptr(), grad_output.data_ptr(), _address(grad_hidden))
-    return Gradients(grad_hidden if needs.hidden else None, *grad_scoring, grad_gate_down, grad_gate_up)
+        grad_scoring = _score_backward(call, inputs, saved.kept, values if copy is None else copy, grad_values, needs)
+        if needs.values:
+            call.add_pooling_gradient()
+    return Gradients(grad_values, *grad_scoring, grad_gate_down, grad_gate_up)
+
+
+def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:
+    values, topics = tokens.values, attention.shape[1]
+    with torch.cuda.device(values.get_device()):
+        call = _describe_tokens(tokens, topics)
+        vectors = values.new_empty(tokens.documents, topics, values.shape[1])
+        _point(call, attention=attention, vectors=vectors)
+        call.topic_vectors()
+    return vectors
+
+
+def topic_vectors_backward(
+    tokens: Tokens, attention: Tensor, grad_vectors: Tensor, needs_values: bool
+) -> tuple[Tensor, Tensor | None]:
+    values = tokens.values
+    with torch.cuda.device(values.get_device()):
+        call = _describe_tokens(tokens, attention.shape[1])
+        order, starts = _uses(tokens) if needs_values else (None, None)
+        scratch = values.new_empty(call.topic_vectors_backward_scratch_bytes(), dtype=torch.uint8)
+        grad_attention = attention.new_empty(attention.shape)
+        grad_values = values.new_empty(values.shape) if needs_values else None
+        _point(call, order=order, starts=starts, scratch=scratch, attention=attention, grad_vectors=grad_vectors)
+        _point(call, grad_attention=grad_attention, grad_values=grad_values)
+        call.topic_vectors_backward()
+    return grad_attention, grad_values

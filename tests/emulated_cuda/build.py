@@ -42,10 +42,10 @@ def _compiler_version():
 
 def build(sanitizers=None, replacement=None):
     """The path of an emulated `_cuda`. `replacement` is a .cu file that stands in for its namesake in csrc/cuda."""
-    headers = sorted([*KERNELS.glob("*.h"), *KERNELS.glob("*.cuh"), *(HERE / "include").iterdir()])
+    headers = sorted([KERNELS.parent / "dtype.h", KERNELS / "call.h", *KERNELS.glob("*.cuh"), *(HERE / "include").iterdir()])
     include = [f"-I{HERE / 'include'}", f"-I{KERNELS}"]
     python = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_paths()['include']}"]
-    checks = ["-O1", "-g1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"] if sanitizers else ["-O2"]
+    checks = ["-O1", "-g1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"] if sanitizers else ["-O1"]
 
     def compiled(source, flags, reads):
         return _cached(".o", [*COMMON, *flags, "-x", "c++", "-c", str(source)], [source, *reads])
@@ -55,7 +55,7 @@ def build(sanitizers=None, replacement=None):
         compiled(
             KERNELS / "bindings.cpp",
             ["-O0", *python],
-            [KERNELS / "call.h", Path(pybind11.__file__).parent / "_version.py"],
+            [*sorted(KERNELS.parent.glob("*.h")), KERNELS / "call.h", Path(pybind11.__file__).parent / "_version.py"],
         ),
         compiled(
             HERE / "scheduler.cpp", ["-O2", "-fcf-protection=none", *include], (HERE / "include").glob("cuda_runtime.h")

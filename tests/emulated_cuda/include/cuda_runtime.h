@@ -42,12 +42,14 @@ void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<I
   kernel(*static_cast<Parameters*>(arguments[Index])...);
 }
 
-// As the special-function unit: subnormals are flushed, and the last bit is not to be trusted.
+// As the special-function unit: subnormals are flushed, and a result is off by as many ulp as PTX allows, in a quarter
+// of all cases. A power of two stays exact.
 inline float flush(float x) { return std::fabs(x) < 0x1p-126f ? std::copysign(0.0f, x) : x; }
-inline float blur(float x) {
+inline float blur(float x, int ulps) {
   std::uint32_t bits;
   std::memcpy(&bits, &x, 4);
-  if (std::isnormal(x)) bits ^= bits >> 1 & 1;
+  const int errors[8] = {0, ulps, 0, -1, 0, 1, -ulps, 0};
+  if (std::isnormal(x) && bits << 9) bits += errors[bits * 2654435761u >> 29];
   std::memcpy(&x, &bits, 4);
   return flush(x);
 }
@@ -83,8 +85,8 @@ T __shfl_xor_sync(unsigned lanes, T value, int distance, int line = __builtin_LI
 }
 
 // The names of csrc/cuda/intrinsics.cuh.
-inline float approximate_reciprocal(float x) { return emulation::blur(1 / emulation::flush(x)); }
-inline float approximate_exp2(float x) { return emulation::blur(std::exp2(emulation::flush(x))); }
+inline float approximate_reciprocal(float x) { return emulation::blur(1 / emulation::flush(x), 1); }
+inline float approximate_exp2(float x) { return emulation::blur(std::exp2(emulation::flush(x)), 2); }
 inline void* dynamic_shared_memory() { return emulation::shared_memory(); }
 #define TAE_DEVICE_ASSERT(condition, message) ((condition) ? void() : emulation::fail("device-side assert: " message))
 #ifdef __SANITIZE_ADDRESS__
