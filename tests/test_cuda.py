@@ -1,4 +1,4 @@
-"""What is particular to the CUDA backend: how it divides the work, reads masks, and says that it cannot run."""
+"""What is particular to the CUDA backend: how it divides the work, checks a layout, and says that it cannot run."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -7,19 +7,20 @@ import pytest
 import torch
 
 import targets
+from accuracy import misses
 from problems import (
+    EXTRAS,
     assert_accurate,
-    assert_identical,
     both_weightings,
     every_architecture,
     every_dtype,
+    every_layout,
     make_problem,
-    misses,
 )
-from tae_fast import BackendUnavailable, reference
+from tae_fast import BackendUnavailable, reference, tokens
 from tae_fast.backends import cuda
 from tae_fast.backends import reference as plain_backend
-from tae_fast.backends.interface import Inputs, Needs
+from tae_fast.backends.interface import Inputs, Needs, Upstream
 
 SHARED = {"gate": "topic"}
 
@@ -34,16 +35,40 @@ def as_inputs(problem):
     tensors = problem.tensors
     queries = reference.project_topics(tensors["topics"], tensors["query_weight"], tensors.get("query_bias"))
     weights = (tensors[name] for name in ("key_weight", "score_weight", "gate_down", "gate_up"))
-    return Inputs(tensors["hidden"], problem.mask, queries, *weights, problem.gate == "feature")
+    given = problem.arguments(tensors["hidden"], problem.layout)
+    layout = tokens.Tokens.of(*map(given.get, ["hidden", "mask", "offsets", "index", "max_length"]))
+    return Inputs(layout, queries, *weights, problem.gate == "feature")
 
 
 @every_architecture
 def test_documents_of_many_tiles(native, architecture):
     """More tiles than a merging block has warps, with empty ones at the start, inside and at the end."""
-    problem = make_problem(native, architecture, batch=3, length=330, mask="holes", dtype=torch.float64)
+    problem = make_problem(native, architecture, batch=3, length=330, mask="holes", dtype=torch.float64, extras=EXTRAS)
     problem.mask[0, :70] = problem.mask[1, 90:230] = problem.mask[2, 33:] = False
     problem.tensors["hidden"][~problem.mask] = torch.nan
     assert_accurate(problem, native)
+
+
+@both_weightings
+@pytest.mark.parametrize("lengths", [[32, 32, 64], [31, 33, 1, 31, 2, 30], [1] * 40 + [0] * 9 + [300]], ids=len)
+def test_every_tile_finds_its_slot(native, architecture, lengths):
+    """Documents that fill their slots and that leave one spare, and more documents than tiles."""
+    sizes = {"batch": len(lengths), "length": max(lengths)}
+    problem = make_problem(native, architecture, **sizes, dtype=torch.float64, layout="packed", extras=EXTRAS)
+    problem.mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(native.device)
+    assert_accurate(problem, native)
+
+
+@both_weightings
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_rows_of_many_tokens(native, architecture, dtype):
+    """Rows that are whole stretches, that have a head or a tail too, that straddle two, and that end the last."""
+    uses = torch.tensor([64, 0, 40, 24, 5, 59, 1, 62, 110, 0, 51])
+    sizes = {"batch": 4, "length": 104, "rows": len(uses), "topics": 6, "width": 14}
+    problem = make_problem(native, architecture, **sizes, dtype=dtype, mask="none", layout="indexed", extras=EXTRAS)
+    problem.index = torch.repeat_interleave(uses)[torch.randperm(416)].view(4, 104).to(native.device)
+    problem.tensors["hidden"][uses == 0] = torch.nan
+    assert_accurate(replace(problem, positions=torch.int32), native)
 
 
 @both_weightings
@@ -51,20 +76,23 @@ def test_runs_of_several_tiles(native, architecture):
     """Some runs start with a tile of padding, and some meet nothing else."""
     problem = make_problem(native, architecture, batch=2, length=800, topics=2, attention_dim=2000, mask="holes")
     problem.mask[0, :400] = problem.mask[1, 200:] = False
-    weights = torch.empty(0, device=native.device)
-    assert 1 < cuda._describe(as_inputs(problem), weights, weights).count_runs(1600) < 1600 // 32
+    call = cuda._describe(as_inputs(problem))
+    call.chunk_rows = 1600
+    assert 1 < call.count_runs() < 1600 // 32
     assert_accurate(problem, native)
 
 
-@every_dtype
-@pytest.mark.parametrize("mask", ["none", "holes"])
-@pytest.mark.parametrize("chunk_tokens", [1, 45, 130])
-def test_per_topic_keys_come_in_chunks(native, monkeypatch, dtype, mask, chunk_tokens):
-    length = 5 if chunk_tokens == 1 else 100
-    problem = make_problem(native, {"per_topic": True, "gate": "topic"}, batch=3, length=length, dtype=dtype, mask=mask)
-    if problem.mask is not None:
-        problem.mask[0] = False  # the first chunk, which starts the sums, is all padding
-        problem.tensors["hidden"][~problem.mask] = torch.nan
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@every_layout
+@pytest.mark.parametrize("chunk_rows", [1, 45, 130])
+def test_per_topic_keys_come_in_chunks(native, monkeypatch, dtype, layout, chunk_rows):
+    length = 5 if chunk_rows == 1 else 100
+    options = {"batch": 3, "length": length, "rows": 3 * length, "mask": "none" if layout == "packed" else "holes"}
+    problem = make_problem(native, {"per_topic": True, "gate": "topic"}, dtype=dtype, layout=layout, **options)
+    if layout != "packed":  # no real token uses the first chunk, which starts the sums
+        problem.tensors["hidden"].view(3, length, -1)[0] = torch.nan
+        problem.mask[0] = False
+        problem.index = None if layout == "padded" else problem.index % (2 * length) + length
     sizes, chunks = [], cuda._per_topic_keys
 
     def recorded(*arguments):
@@ -72,7 +100,7 @@ def test_per_topic_keys_come_in_chunks(native, monkeypatch, dtype, mask, chunk_t
             sizes.append(keys.untyped_storage().nbytes() // keys.itemsize)
             yield first, keys
 
-    monkeypatch.setattr(cuda, "CHUNK_ELEMENTS", chunk_tokens * 3 * 10)
+    monkeypatch.setattr(cuda, "CHUNK_ELEMENTS", chunk_rows * 3 * 10)
     monkeypatch.setattr(cuda, "_per_topic_keys", recorded)
     assert_accurate(problem, native)
     assert len(sizes) >= 6 and max(sizes) <= cuda.CHUNK_ELEMENTS
@@ -84,21 +112,46 @@ def test_large_queries_in_some_columns(native, dtype):
     problem = make_problem(native, SHARED, length=40, topics=35, attention_dim=150, dtype=dtype)
     problem.tensors["topics"][33] *= 8
     problem.tensors["query_weight"][[3, 70, 149]] *= 12
-    too_large = as_inputs(problem).queries.abs() > 20
+    too_large = as_inputs(problem).queries.abs() > 16
     assert too_large[32:].any() and not too_large[:32, 96:128].any()
     assert_accurate(problem, native)
 
 
-@pytest.mark.parametrize("query", [-19.9, 19.9])
-def test_the_edge_of_the_shared_division(native, query):
+@pytest.mark.parametrize("query", [-15.9, 15.9])
+@pytest.mark.parametrize("loss_scale", [2**-30, 2**24], ids=["tiny loss", "scaled loss"])
+def test_the_edge_of_the_factored_route(native, query, loss_scale):
     """Every denominator is as small or as large as it gets, for keys from cancelling to far past underflow."""
-    problem = make_problem(native, SHARED, length=8, width=10, topics=5, mask="none")
-    keys = torch.tensor([-60, -44, -20.5, -19, 19, 20.5, 44, 60])[:, None] + torch.randint(-8, 8, (2, 8, 10)) / 8
+    problem = make_problem(native, SHARED, length=10, width=10, topics=5, mask="none")
+    problem.grad_output *= loss_scale
+    keys = torch.tensor([-60, -44, -25, -16.5, -15, 15, 16.5, 25, 44, 60])[:, None]
+    keys = keys + torch.randint(-8, 8, (2, 10, 10)) / 8
     problem.tensors["hidden"].copy_(keys)
     problem.tensors["key_weight"].copy_(torch.eye(10))
     problem.tensors["topics"].copy_(torch.eye(5))
     problem.tensors["query_weight"].fill_(query)
     problem.tensors["gate_down"] /= 50
+    assert_accurate(problem, native)
+
+
+@both_weightings
+@every_dtype
+@pytest.mark.parametrize("size", [1, 1 / 4, 1 / 16, 1 / 128])
+def test_arguments_about_the_end_of_a_series(native, architecture, dtype, size):
+    problem = make_problem(native, architecture, length=40, dtype=dtype)
+    for name in problem.tensors.keys() & {"query_weight", "query_bias", "key_weight"}:
+        problem.tensors[name] *= size
+    problem.tensors["score_weight"] /= size
+    assert_accurate(problem, native)
+
+
+def test_a_small_column_beside_a_query_that_takes_the_direct_route(native):
+    problem = make_problem(native, SHARED, length=40)
+    tensors = problem.tensors
+    tensors["query_weight"][0] *= 100
+    tensors["query_weight"][1] *= 1e-5
+    tensors["key_weight"][1] *= 1e-5
+    tensors["score_weight"][1] *= 1e5
+    assert as_inputs(problem).queries[:, 0].abs().max() > 16
     assert_accurate(problem, native)
 
 
@@ -122,53 +175,46 @@ def test_offsets_past_2_to_the_31(native, sizes):
     large = replace(alone, tensors=tensors, mask=as_last(alone.mask), grad_output=as_last(alone.grad_output))
     found = large.run(native.backend)
     found |= {name: found[name][-1:] for name in ("output", "hidden")}
-    assert not misses(found, alone.run("reference"), alone.to(torch.float64).run("reference"))
+    assert not misses(found, alone)
 
 
-@pytest.mark.parametrize("dtype", [*cuda._MASK_FORMATS, torch.uint16], ids=str)
-def test_every_mask_dtype(native, dtype):
-    """The extremes of each: the largest value or infinity, the smallest above zero, and a negative zero."""
-    problem = make_problem(native, SHARED, mask="holes")
-    if dtype.is_floating_point:
-        info = torch.finfo(dtype)
-        real, padding = [torch.inf, info.max, info.smallest_normal * info.eps], [0.0, -0.0, 0.0]
-    else:
-        largest = 1 if dtype == torch.bool else torch.iinfo(dtype).max
-        real, padding = [largest, 1, (largest + 1) // 2], [0, 0, 0]
-    values = [[(real if flag else padding)[j % 3] for j, flag in enumerate(row)] for row in problem.mask.tolist()]
-    mask = torch.tensor(values, dtype=dtype).to(native.device)
-    assert_identical(replace(problem, mask=mask).run(native.backend), problem.run(native.backend))
-
-
-@pytest.mark.parametrize("dtype", [dtype for dtype in cuda._MASK_FORMATS if dtype.is_signed], ids=str)
-def test_every_signed_mask_dtype_is_checked(native, dtype):
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("name, at, value", [("offsets", 199, 0), ("offsets", 200, 401), ("index", 399, 7)])
+def test_the_check_reaches_the_end_of_a_long_layout(native, dtype, name, at, value):
     if native.device == "cuda":
         pytest.skip("a device-side assert ends the process's CUDA context; test_gpu.py tries it in a child")
-    problem = make_problem(native, SHARED, length=70)
-    floats = dtype.is_floating_point
-    for value in [torch.nan, -torch.finfo(dtype).tiny, -torch.inf] if floats else [-1, torch.iinfo(dtype).min]:
-        problem.mask = torch.ones(2, 70, dtype=dtype)
-        problem.mask[1, 69] = value
-        with pytest.raises(RuntimeError, match="additive mask"):
-            problem.run(native.backend)
+    problem = make_problem(native, SHARED, batch=200, length=2, rows=7, mask="none", layout="indexed")
+    inputs = as_inputs(replace(problem, positions=dtype))
+    getattr(inputs.tokens, name)[at] = value
+    with pytest.raises(RuntimeError, match=f"device-side assert: {name} must"):
+        cuda.forward(inputs, False)
 
 
-@every_architecture
-def test_saved_tensors_can_be_exchanged(native, architecture):
+@pytest.mark.launches_nothing
+def test_a_call_takes_only_its_own_fields(native):
+    call = cuda._describe(as_inputs(make_problem(native, SHARED)))
+    with pytest.raises(AttributeError, match="weights"):
+        cuda._point(call, weights=None)
+    with pytest.raises(ValueError, match="2\\^31"):
+        call.width = 2**31
+
+
+@both_weightings
+@every_layout
+def test_saved_tensors_can_be_exchanged(native, architecture, layout):
     """With the reference backend, whose layout is the documented one. The keys of padding are never read."""
-    problem = make_problem(native, architecture, length=40, mask="holes", dtype=torch.float64)
-    inputs, needs = as_inputs(problem), Needs(*[True] * 6)
-    ours, theirs = (backend.forward(inputs, not inputs.per_topic)[1] for backend in (cuda, plain_backend))
-    torch.testing.assert_close(ours[:2], theirs[:2], rtol=1e-10, atol=1e-12)
-    assert not ours.weights[~problem.mask].any() and ours.keys.shape == theirs.keys.shape
+    problem = make_problem(native, architecture, length=40, mask="holes", dtype=torch.float64, layout=layout)
+    inputs, needs, upstream = as_inputs(problem), Needs(*[True] * 6), Upstream(problem.grad_output, None, None)
+    ours, theirs = (backend.forward(inputs, True)[1] for backend in (cuda, plain_backend))
+    torch.testing.assert_close((ours.attention, ours.summary), (theirs.attention, theirs.summary), rtol=1e-10, atol=0)
+    assert ours.kept.shape == theirs.kept.shape
     if not inputs.per_topic:
-        real = problem.mask.flatten()
-        torch.testing.assert_close(ours.keys[real], theirs.keys[real])
-        theirs.keys[~real] = torch.nan
+        used = inputs.tokens.without_junk().any(1)
+        torch.testing.assert_close(ours.kept[used], theirs.kept[used])
+        theirs.kept[~used] = torch.nan
     before = [tensor.clone() for tensor in theirs]
-    found, expected = (
-        backend.backward(inputs, theirs, problem.grad_output, needs) for backend in (cuda, plain_backend)
-    )
+    found, expected = (backend.backward(inputs, theirs, upstream, needs) for backend in (cuda, plain_backend))
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-11)
     torch.testing.assert_close(list(theirs), before, rtol=0, atol=0, equal_nan=True)
 

@@ -1,6 +1,6 @@
 """How the CUDA module is configured, and what nvcc made of it. None of this needs a GPU.
 
-Run as a script, it prints the registers and the instruction counts of docs/cuda.md.
+Run as a script, it prints each kernel's registers, and the instructions of its loops over tanh terms.
 """
 
 import importlib.util
@@ -11,12 +11,13 @@ import subprocess
 import sys
 from collections import Counter
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 
-from tae_fast import BackendUnavailable
+from tae_fast import BackendUnavailable, tokens
 from tae_fast.backends import cuda
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,31 +31,59 @@ def cmake(*arguments, **environment):
     return subprocess.run([program, *arguments], capture_output=True, text=True, env=environment)
 
 
-def architectures(listed, folder):
-    script = folder / "print.cmake"
+def architectures(listed, folder, known="75;80;86;87;89;90;100;103;110;120;121", cards=None):
+    """`cards` is what nvidia-smi prints; None stands for its failure."""
+    script, program = folder / "print.cmake", folder / "nvidia-smi"
     script.write_text(
-        f'include("{ROOT}/csrc/cuda/architectures.cmake")\n'
-        'tae_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" result)\nmessage("${result}")\n'
+        f'cmake_minimum_required(VERSION 3.25)\ninclude("{ROOT}/csrc/cuda/architectures.cmake")\n'
+        f'tae_cuda_architectures("$ENV{{TORCH_CUDA_ARCH_LIST}}" "{known}" result)\nmessage(STATUS "${{result}}")\n'
     )
-    return cmake("-P", str(script), TORCH_CUDA_ARCH_LIST=listed)
+    program.write_text(f"#!/bin/sh\necho '{cards or 'It failed, with driver 580.1'}'\nexit {9 * (cards is None)}\n")
+    program.chmod(0o755)
+    result = cmake("-P", str(script), TORCH_CUDA_ARCH_LIST=listed, PATH=os.pathsep.join([str(folder), TOOLS]))
+    return result.stdout.strip().removeprefix("-- "), " ".join(result.stderr.split())
+
+
+DEFAULT = "75-real;80-real;90-real;90-virtual"
 
 
 @pytest.mark.parametrize(
-    "listed, expected",
+    "listed, cards, expected",
     [
-        ("", "75-real;80-real;90-real;90-virtual"),
-        ("8.6", "86-real"),
-        ("8.0 9.0a;12.0+PTX", "80-real;90a-real;120-real;120-virtual"),
-        ("Ampere;8.0", "80-real;86-real;86-virtual"),
+        ("", "8.6", DEFAULT),
+        ("Common", None, DEFAULT),
+        ("native", None, DEFAULT),
+        ("native", "8.6\n9.0\n8.6", "86-real;86-virtual;90-real;90-virtual"),
+        ("native", "13.0", "121-virtual"),
     ],
 )
-def test_the_architecture_list_is_honoured(tmp_path, listed, expected):
-    assert architectures(listed, tmp_path).stderr.strip() == expected
+def test_the_default_and_this_machines_cards(tmp_path, listed, cards, expected):
+    assert architectures(listed, tmp_path, cards=cards) == (expected, "")
 
 
-def test_a_wrong_architecture_is_named(tmp_path):
-    result = architectures("sm_80", tmp_path)
-    assert result.returncode and '"sm_80"' in result.stderr
+@pytest.mark.parametrize(
+    "listed",
+    [
+        "8.0 9.0a;12.0+PTX",
+        "Kepler+Tesla Maxwell+Tegra Volta+Tegra Ampere+Tegra+PTX Blackwell+Tegra",
+        "Kepler;Maxwell;Pascal;Volta;Turing;Ampere;Ada;Hopper;Blackwell;8.0",
+    ],
+)
+def test_a_list_means_what_it_means_to_torch(tmp_path, monkeypatch, listed):
+    from torch.utils.cpp_extension import _get_cuda_arch_flags
+
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    codes = re.findall(r"code=(sm|compute)_(\w+)", " ".join(_get_cuda_arch_flags()))
+    found, _ = architectures(listed, tmp_path, known=";".join(number.rstrip("a") for _, number in codes))
+    assert set(found.split(";")) == {f"{number}-{'real' if kind == 'sm' else 'virtual'}" for kind, number in codes}
+
+
+def test_what_nvcc_cannot_build_is_named(tmp_path):
+    found, said = architectures("7.0 8.6", tmp_path)
+    assert found == "86-real" and "cannot build for 7.0" in said
+    for listed, cause in ("Volta", "can build for nothing"), ("sm_80", '"sm_80"'):
+        found, said = architectures(listed, tmp_path)
+        assert not found and cause in said
 
 
 def built_module():
@@ -81,8 +110,9 @@ def cuobjdump(*options):
 
 
 def kernel_name(mangled):
-    found = re.search(rf"\d([a-z_]+)_kernelI({'|'.join(MANGLED_DTYPES)})E", mangled)
-    return found and (found[1], MANGLED_DTYPES[found[2]])
+    """The kernel, with its term if it takes one, and its dtype."""
+    found = re.search(rf"\d([a-z_]+)_kernelI({'|'.join(MANGLED_DTYPES)})(?:E|N\w*?\d([A-Z][A-Za-z]+?)EEE)", mangled)
+    return found and (" ".join(filter(None, [found[1], found[3]])), MANGLED_DTYPES[found[2]])
 
 
 def resources():
@@ -131,8 +161,9 @@ def instructions_per_term(kernel, dtype):
 def test_no_kernel_spills():
     """Sizes are run-time arguments, so this holds for the paper's and all others."""
     found = resources()
-    kernels = sum(source.read_text().count("__global__") for source in (ROOT / "csrc/cuda").glob("*.cu")) - 1  # probe
-    assert len(found) == len({key[0] for key in found}) * kernels * len(MANGLED_DTYPES) > 0
+    sources = "".join(source.read_text() for source in (ROOT / "csrc/cuda").glob("*.cu*"))
+    kernels = set(re.findall(r"(\w+)_kernel\(", sources)) - {"probe", "check_layout"}  # which have no dtype
+    assert {(name.split()[0], dtype) for _, name, dtype in found} == set(product(kernels, MANGLED_DTYPES.values()))
     assert not {key: spilled for key, (_, spilled) in found.items() if spilled}
 
 
@@ -143,7 +174,7 @@ def test_no_kernel_has_an_atomic():
 
 @pytest.mark.parametrize("dtype, load", [("float32", "LDG.E.128"), ("bfloat16", "LDG.E.64"), ("float16", "LDG.E.64")])
 def test_rows_are_loaded_as_vectors(dtype, load):
-    for kernel in "score_shared", "score_per_topic", "tile_softmax", "tile_pool", "tile_products":
+    for kernel in "score_shared", "score_per_topic", "tile_softmax", "tile_pool", "tile_align", "topic_vectors":
         assert sum(text.startswith(load) for _, text in instructions()[kernel, dtype]) >= 8, kernel
 
 
@@ -154,10 +185,14 @@ def test_the_inner_loops_stay_short(dtype):
     assert backward[0] < 9 and backward[1] < 1.1
 
 
-def test_the_masks_assert_survives_a_release_build():
-    for dtype in MANGLED_DTYPES.values():
-        assert any(text.startswith("CALL.ABS") for _, text in instructions()["tile_softmax", dtype])
-    assert "__assertfail" in cuobjdump("-symbols", "-arch", "sm_90")
+def test_the_layouts_asserts_survive_a_release_build():
+    assert "__assertfail" in cuobjdump("-symbols")
+
+
+def test_the_layouts_asserts_have_the_messages_of_the_other_backends():
+    source = re.sub(r'"\s+"', "", (ROOT / "csrc/cuda/check.cu").read_text())
+    for message in tokens.BAD_START, tokens.BAD_ORDER, tokens.BAD_END, tokens.BAD_INDEX:
+        assert f'"{message}"' in source
 
 
 def test_the_module_imports_without_a_gpu_and_says_so():
@@ -175,4 +210,4 @@ if __name__ == "__main__":
             terms = "".join(
                 f"  {route}: {total:.2f} a term, {special:.2f} special" for route, (total, special) in loops
             )
-            print(f"{kernel:26}{dtype:10}{registers:4} registers {spilled:3} bytes spilled{terms}")
+            print(f"{kernel:32}{dtype:10}{registers:4} registers {spilled:3} bytes spilled{terms}")

@@ -90,8 +90,15 @@ FAULTS = {
     "one past an array of the scratch": (
         MEMORY,
         "pool.cu",
-        "column < p.width ? tiles : 0",
-        "column <= p.width ? tiles : 0",
+        "column < p.width ? document.tiles() : 0",
+        "column <= p.width ? document.tiles() : 0",
+        "use-after-poison",
+    ),
+    "too few slots": (
+        MEMORY,
+        "pool_backward.cu",
+        "cut(count_slots(shape) * shape.topics",
+        "cut(shape.tokens / kTile * shape.topics",
         "use-after-poison",
     ),
     "a barrier that some threads miss": (

@@ -1,14 +1,21 @@
 # tae_fast._cuda. It needs nvcc, but no GPU, no driver and no torch.
 include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
-tae_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" CMAKE_CUDA_ARCHITECTURES)
 
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+if(CMAKE_CUDA_COMPILER)
+  set(nvcc ${CMAKE_CUDA_COMPILER})
+elseif(DEFINED ENV{CUDACXX})
+  get_filename_component(nvcc "$ENV{CUDACXX}" PROGRAM PROGRAM_ARGS flags) # which CMake reads for itself
+else()
   find_program(TAE_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
-  if(NOT TAE_NVCC)
-    message(FATAL_ERROR "nvcc was not found.")
-  endif()
+  set(nvcc ${TAE_NVCC})
   set(CMAKE_CUDA_COMPILER ${TAE_NVCC})
 endif()
+if(NOT nvcc)
+  message(FATAL_ERROR "nvcc was not found.")
+endif()
+execute_process(COMMAND ${nvcc} --list-gpu-arch OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "[0-9]+" known "${known}")
+tae_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" "${known}" CMAKE_CUDA_ARCHITECTURES)
 enable_language(CUDA)
 
 # NO_EXTRAS: no link-time optimisation, which nvcc's objects cannot join.

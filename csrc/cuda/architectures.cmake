@@ -1,32 +1,54 @@
-# Turns a list in the form of TORCH_CUDA_ARCH_LIST, such as "8.0 8.6;9.0+PTX" or "Ampere", into CUDA_ARCHITECTURES.
-function(tae_cuda_architectures listed result)
-  set(named_Pascal "6.0;6.1+PTX")
-  set(named_Volta "7.0+PTX")
-  set(named_Turing "7.5+PTX")
-  set(named_Ampere "8.0;8.6+PTX")
-  set(named_Ada "8.9+PTX")
-  set(named_Hopper "9.0+PTX")
-  set(named_Blackwell "10.0;12.0+PTX")
-
-  string(REGEX MATCHALL "[^ ;,]+" entries "${listed}")
-  if(NOT entries)
-    set(entries 7.5 8.0 9.0+PTX) # code for 8.0 also runs on 8.6, 8.7 and 8.9
+# Turns whatever torch accepts in TORCH_CUDA_ARCH_LIST, such as "8.0 8.6;9.0+PTX", "Ampere+Tegra" or "native", into
+# CUDA_ARCHITECTURES. `known` lists the architectures that this nvcc can build, as in "75;80;90".
+function(tae_cuda_architectures listed known result)
+  set(default "7.5 8.0 9.0+PTX") # code for 8.0 also runs on 8.6, 8.7 and 8.9
+  string(STRIP "${listed}" listed)
+  if(listed MATCHES "^(native|Auto)$") # this machine's cards; the default where it has none, as in a container's build
+    execute_process(
+      COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+      OUTPUT_VARIABLE cards RESULT_VARIABLE failed ERROR_QUIET
+    )
+    set(listed "")
+    if(NOT failed)
+      string(REGEX MATCHALL "[0-9]+\\.[0-9]" listed "${cards}")
+      list(TRANSFORM listed APPEND "+PTX")
+    endif()
   endif()
+  if(listed MATCHES "^(Common|All)?$")
+    set(listed "${default}")
+  endif()
+  foreach( # a longer name comes before the one that it starts with
+    meaning IN ITEMS "Kepler+Tesla=3.7" "Kepler=3.5+PTX" "Maxwell+Tegra=5.3" "Maxwell=5.0 5.2+PTX" "Pascal=6.0 6.1+PTX"
+    "Volta+Tegra=7.2" "Volta=7.0+PTX" "Turing=7.5+PTX" "Ampere+Tegra=8.7" "Ampere=8.0 8.6+PTX" "Ada=8.9+PTX"
+    "Hopper=9.0+PTX" "Blackwell+Tegra=11.0" "Blackwell=10.0 10.3 12.0 12.1+PTX"
+  )
+    string(REGEX MATCH "(.*)=(.*)" meaning "${meaning}")
+    string(REPLACE "${CMAKE_MATCH_1}" "${CMAKE_MATCH_2}" listed "${listed}")
+  endforeach()
+
+  list(SORT known COMPARE NATURAL)
+  list(GET known -1 newest)
+  string(REGEX MATCHALL "[^ ;,]+" entries "${listed}")
   set(architectures "")
   foreach(entry IN LISTS entries)
-    if(DEFINED named_${entry})
-      set(entry "${named_${entry}}")
+    if(NOT entry MATCHES "^([0-9]+)\\.([0-9])([af]?)(\\+PTX)?$")
+      message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST holds \"${entry}\"; expected entries such as 8.6 or 9.0+PTX.")
     endif()
-    foreach(version IN LISTS entry)
-      if(NOT version MATCHES "^([0-9]+)\\.([0-9][af]?)(\\+PTX)?$")
-        message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST holds \"${version}\"; expected entries such as 8.6 or 9.0+PTX.")
+    set(number "${CMAKE_MATCH_1}${CMAKE_MATCH_2}")
+    if(number IN_LIST known)
+      list(APPEND architectures "${number}${CMAKE_MATCH_3}-real")
+      if(CMAKE_MATCH_4)
+        list(APPEND architectures "${number}${CMAKE_MATCH_3}-virtual")
       endif()
-      list(APPEND architectures "${CMAKE_MATCH_1}${CMAKE_MATCH_2}-real")
-      if(CMAKE_MATCH_3)
-        list(APPEND architectures "${CMAKE_MATCH_1}${CMAKE_MATCH_2}-virtual")
-      endif()
-    endforeach()
+    elseif(number GREATER newest) # the driver compiles PTX for a card that is newer than nvcc
+      list(APPEND architectures "${newest}-virtual")
+    else()
+      message(WARNING "This nvcc cannot build for ${entry} of TORCH_CUDA_ARCH_LIST, which is left out.")
+    endif()
   endforeach()
+  if(NOT architectures)
+    message(FATAL_ERROR "This nvcc can build for nothing in TORCH_CUDA_ARCH_LIST (${listed}). It knows ${known}.")
+  endif()
   list(REMOVE_DUPLICATES architectures)
   set(${result} "${architectures}" PARENT_SCOPE)
 endfunction()

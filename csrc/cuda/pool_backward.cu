@@ -84,9 +84,10 @@ struct AlignShared {
   TokenValues<double> alignments, means;
 };
 
-// A block for each slot: p, m and the tile's part of each E_i. Padded rows pass by, so it makes their clean copy too.
+// A block for each slot: p, m and the tile's part of each E_i.
 template <class T>
-__global__ void __launch_bounds__(kTileThreads) tile_align_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
+__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(5))
+    tile_align_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
   using Real = Wide<T>;
   auto& shared = shared_memory<AlignShared>();
   const Document document = block_document(p);
@@ -94,6 +95,7 @@ __global__ void __launch_bounds__(kTileThreads) tile_align_kernel(Problem<T> p, 
   if (!tile.present) return;  // the whole block
   const TokenRows rows(p, own);
   Real alignments[kWarpTokens] = {}, sums[kWarpTokens] = {};
+#pragma unroll 1
   for (int column = lane_index() * kQuad; column < p.width; column += kLanes * kQuad) {
     Real values[kWarpTokens][kQuad];
     load_quads(values, p.values, p.width, rows, own.real, column, p.width);
@@ -103,9 +105,6 @@ __global__ void __launch_bounds__(kTileThreads) tile_align_kernel(Problem<T> p, 
 #pragma unroll
       for (int c = 0; c < kQuad; ++c) alignments[token] += direction.at[c] * values[token][c];
       sums[token] += (values[token][0] + values[token][1]) + (values[token][2] + values[token][3]);
-    }
-    if (p.clean_values && !p.index) {
-      store_quads(values, p.clean_values + own.first * p.width, p.width, own.present, column, p.width);
     }
   }
   const Real alignment = warp_sums(alignments), mean = warp_sums(sums) / p.width;
@@ -186,7 +185,7 @@ __global__ void __launch_bounds__(kColumnThreads)
 
 // A block for each slot: de by token, and what `ThroughPooling` needs of each token. Its warps never meet.
 template <class T>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(5))
     softmax_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
   using Real = Wide<T>;
   const Document document = block_document(p);
@@ -223,7 +222,7 @@ __global__ void __launch_bounds__(kTileThreads)
   }
 }
 
-// With an index. A thread has a quad.
+// A thread for each quad.
 template <class T>
 __global__ void __launch_bounds__(kTileThreads) clean_rows_kernel(Problem<T> p) {
   const Place place(p.width);
@@ -283,9 +282,10 @@ void pool_backward(const Call& call) {
     }
     if (!p.grad_scores) return;
     launch(call, softmax_backward_kernel<T>, count_slots(p), kTileThreads, p, scratch);
-    if (!p.index) return;
-    const TokenGradScores<T> term = {p.topics, scratch.token_grad_scores};
-    sum_by_row(call, term, scratch.stretches, p.grad_scores, /* add */ false);
+    if (p.index) {
+      const TokenGradScores<T> term = {p.topics, scratch.token_grad_scores};
+      sum_by_row(call, term, scratch.stretches, p.grad_scores, /* add */ false);
+    }
     if (p.clean_values) launch(call, clean_rows_kernel<T>, Place::blocks(p.rows, p.width), kTileThreads, p);
   });
 }

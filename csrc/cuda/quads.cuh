@@ -29,11 +29,14 @@ template <int Rows, class T, class RowNumbers>
 __device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const T* matrix, int64_t stride,
                                            const RowNumbers& rows, unsigned wanted, int column, int width) {
   const T* corner = matrix + column;
+  const T* starts[Rows];
+#pragma unroll
+  for (int r = 0; r < Rows; ++r) starts[r] = corner + rows[r] * stride;
   Quad<T> quads[Rows] = {};  // all loads are issued before the first is used
   if (whole_and_aligned(corner, stride, width - column)) {
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      if (wanted >> r & 1) quads[r] = *reinterpret_cast<const Quad<T>*>(corner + rows[r] * stride);
+      if (wanted >> r & 1) quads[r] = *reinterpret_cast<const Quad<T>*>(starts[r]);
     }
   } else {
     // A column enters on the right at each turn. Unrolled, this rare path would set the kernel's register count.
@@ -42,7 +45,7 @@ __device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const
       const unsigned inside = column + c < width ? wanted : 0;
 #pragma unroll
       for (int r = 0; r < Rows; ++r) {
-        const T element = inside >> r & 1 ? corner[rows[r] * stride + c] : T{};
+        const T element = inside >> r & 1 ? starts[r][c] : T{};
         quads[r] = {{quads[r].at[1], quads[r].at[2], quads[r].at[3], element}};
       }
     }

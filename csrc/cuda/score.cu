@@ -47,7 +47,7 @@ struct ScoreShared {
   } warps[kWarps];
 };
 
-template <bool Direct, class Real>
+template <class T, bool Direct, class Real>
 __device__ __forceinline__ void stage(Slab<Real>& slab, const Real (&keys)[kQuad][kQuad],
                                       const Real (&queries)[kQuad][kQuad], Quad<Real> score_weight) {
   const int rows = lane_index() % kRowQuads, first_column = lane_index() / kRowQuads * kQuad;
@@ -65,7 +65,7 @@ __device__ __forceinline__ void stage(Slab<Real>& slab, const Real (&keys)[kQuad
         falling.at[r] = kScale / 2 + kScale / 2 * exp_twice(-queries[r][c]);
         rising.at[r] = kScale / 2 + kScale / 2 * exp_twice(queries[r][c]);
         powers.at[r] = exp_twice(key);
-        numerators.at[r] = kScale * score_weight.at[c] * excess(key, powers.at[r]);
+        numerators.at[r] = kScale * score_weight.at[c] * excess<T>(key, powers.at[r]);
       }
     }
     slab.falling[first_column + c][rows] = falling;
@@ -115,7 +115,7 @@ __device__ __forceinline__ void add_factored(Real (&sums)[kQuad][kLaneTopics], c
   }
 }
 
-template <class Real>
+template <class T, class Real>
 __device__ __forceinline__ void add_direct(Real (&sums)[kQuad][kLaneTopics], const Slab<Real>& slab) {
 #pragma unroll 1
   for (int column = 0; column < kSlab; ++column) {
@@ -124,7 +124,7 @@ __device__ __forceinline__ void add_direct(Real (&sums)[kQuad][kLaneTopics], con
     for (int row = 0; row < kQuad; ++row) {
 #pragma unroll
       for (int topic = 0; topic < kLaneTopics; ++topic) {
-        sums[row][topic] += operands.numerators.at[row] * Tanh<Real>(operands.sum(row, topic)).value;
+        sums[row][topic] += operands.numerators.at[row] * Tanh<T>(operands.sum(row, topic)).value;
       }
     }
   }
@@ -157,11 +157,11 @@ __global__ void __launch_bounds__(ScoreShared<Wide<T>>::kWarps* kLanes) score_sh
       too_large |= too_large_to_factor(own_queries[at / kQuad][at % kQuad]);
     }
     if (__ballot_sync(kAllLanes, too_large)) {
-      stage<true>(own.slab, own_keys, own_queries, score_weight);
+      stage<T, true>(own.slab, own_keys, own_queries, score_weight);
       __syncwarp();  // every lane has staged its part of the slab
-      add_direct(sums, own.slab);
+      add_direct<T>(sums, own.slab);
     } else {
-      stage<false>(own.slab, own_keys, own_queries, score_weight);
+      stage<T, false>(own.slab, own_keys, own_queries, score_weight);
       __syncwarp();  // every lane has staged its part of the slab
       add_factored(sums, own.slab);
     }
@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kTileThreads) score_per_topic_kernel(Problem<T
 #pragma unroll
     for (int row = 0; row < kWarpTokens; ++row) {
 #pragma unroll
-      for (int c = 0; c < kQuad; ++c) sums[row] += score_weight.at[c] * Tanh<Real>(query.at[c] + keys[row][c]).value;
+      for (int c = 0; c < kQuad; ++c) sums[row] += score_weight.at[c] * Tanh<T>(query.at[c] + keys[row][c]).value;
     }
   }
   const Real sum = warp_sums(sums);

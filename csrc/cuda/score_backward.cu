@@ -42,15 +42,18 @@ template <class Real>
 struct BackwardShared {
   Quad<Real> grad_scores[kTile][kLanes / kQuad];  // read by all lanes at once: a broadcast
   Real grad_keys[kTile][kTileThreads];            // each thread's own column, summed over the groups of topics
+  // Each thread's own too. Here they leave the registers to the topics.
+  Real score_weight[kTileThreads], grad_score_weight[kTileThreads];
 };
 
 // One tile against one group of topics, in this thread's column; `keys` points at the tile's first key there.
+// It returns their part of dw.
 // A factored term costs seven instructions with a division of its own, and would cost eight with a shared one.
 template <bool Direct, class T, int kTopics>
-__device__ __forceinline__ void add_terms(BackwardShared<Wide<T>>& shared, const Tile& tile, const T* keys, int stride,
-                                          Wide<T> (&queries)[kTopics], Wide<T> (&grad_queries)[kTopics],
-                                          Wide<T>& grad_score_weight) {
+__device__ __forceinline__ Wide<T> add_terms(BackwardShared<Wide<T>>& shared, const Tile& tile, const T* keys, int stride,
+                                             Wide<T> (&queries)[kTopics], Wide<T> (&grad_queries)[kTopics]) {
   using Real = Wide<T>;
+  Real grad_score_weight = 0;
   Real lifts[kTopics];  // 2Q / (1 + Q)
   if constexpr (!Direct) {
 #pragma unroll
@@ -71,7 +74,7 @@ __device__ __forceinline__ void add_terms(BackwardShared<Wide<T>>& shared, const
       next = __ffs(left) - 1;
       next_key = keys[int64_t{next} * stride];
     }
-    const Fraction<Real> power(key);
+    const Fraction<T> power(key);
     Real grad_key = 0, grad_weight = 0;
 #pragma unroll
     for (int quad = 0; quad < kTopics / kQuad; ++quad) {
@@ -80,7 +83,7 @@ __device__ __forceinline__ void add_terms(BackwardShared<Wide<T>>& shared, const
       for (int c = 0; c < kQuad; ++c) {
         const int topic = quad * kQuad + c;
         if constexpr (Direct) {
-          const Tanh<Real> tanh(queries[topic] + key);
+          const Tanh<T> tanh(queries[topic] + key);
           grad_key += grad_scores.at[c] * tanh.slope;
           grad_queries[topic] += grad_scores.at[c] * tanh.slope;
           grad_weight += grad_scores.at[c] * tanh.value;
@@ -100,22 +103,27 @@ __device__ __forceinline__ void add_terms(BackwardShared<Wide<T>>& shared, const
 #pragma unroll
     for (int topic = 0; topic < kTopics; ++topic) grad_queries[topic] *= 4 * queries[topic];
   }
+  return grad_score_weight;
 }
 
 template <class T>
-__global__ void __launch_bounds__(kTileThreads, sizeof(Wide<T>) == 4 ? 3 : 2) score_shared_backward_kernel(Problem<T> p) {
+__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(3)) score_shared_backward_kernel(Problem<T> p) {
   using Real = Wide<T>;
   constexpr int kTopics = kGroupTopics<Real>;
   auto& shared = shared_memory<BackwardShared<Real>>();
-  const int64_t run = blockIdx.x / blocks_per_run(p);
+  const unsigned run = blockIdx.x / blocks_per_run(p);
   const int width = p.attention_dim, column = blockIdx.x % blocks_per_run(p) * kTileThreads + threadIdx.x;
   const bool has_column = column < width;  // a thread without one still stages, and meets every barrier
-  const Real score_weight = has_column ? widen(p.score_weight[column]) : 0;
+  shared.score_weight[threadIdx.x] = has_column ? widen(p.score_weight[column]) : 0;
   Real* partial = p.partials + run * partial_size(p) + column;  // [N + 1, A]
-  bool started = p.first_row != 0;                                  // whether `partial` holds sums already
-  Real grad_score_weight = started && has_column ? partial[query_size(p)] : 0;
+  if (has_column && p.first_row == 0) {
+#pragma unroll 1
+    for (int topic = 0; topic <= p.topics; ++topic) partial[int64_t{topic} * width] = 0;
+  }
+  shared.grad_score_weight[threadIdx.x] = 0;
 
-  for (int64_t offset = run * kTile; offset < p.chunk_rows; offset += int64_t{p.runs} * kTile) {
+  for (unsigned number = run; int64_t{number} * kTile < p.chunk_rows; number += p.runs) {
+    const int64_t offset = int64_t{number} * kTile;
     const Tile tile = row_tile(p, offset);
 #pragma unroll
     for (int row = 0; row < kTile; ++row) shared.grad_keys[row][threadIdx.x] = 0;
@@ -146,16 +154,15 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(Wide<T>) == 4 ? 3 : 2) sc
 
       if (has_column) {
         const T* keys = p.keys + offset * width + column;
-        if (direct) {
-          add_terms<true>(shared, tile, keys, width, queries, grad_queries, grad_score_weight);
-        } else {
-          add_terms<false>(shared, tile, keys, width, queries, grad_queries, grad_score_weight);
-        }
+        shared.grad_score_weight[threadIdx.x] +=
+            direct ? add_terms<true>(shared, tile, keys, width, queries, grad_queries)
+                   : add_terms<false>(shared, tile, keys, width, queries, grad_queries);
       }
       Real* sum = partial + corner;
+      const Real weight = shared.score_weight[threadIdx.x];
 #pragma unroll
       for (int topic = 0; topic < kTopics; ++topic, sum += width) {  // all loads, before a store that might alias them
-        grad_queries[topic] = score_weight * grad_queries[topic] + (started && topic < topics ? *sum : 0);
+        grad_queries[topic] = weight * grad_queries[topic] + (topic < topics ? *sum : 0);
       }
       sum = partial + corner;
 #pragma unroll
@@ -163,20 +170,18 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(Wide<T>) == 4 ? 3 : 2) sc
         if (topic < topics) *sum = grad_queries[topic];
       }
     }
-    started |= tile.real != 0;
 
     if (p.grad_keys && has_column) {
+      const Real weight = shared.score_weight[threadIdx.x];
 #pragma unroll 4
       for (int row = 0; row < kTile; ++row) {
-        const Real grad_key = tile.is_real(row) ? score_weight * shared.grad_keys[row][threadIdx.x] : 0;
+        const Real grad_key = tile.is_real(row) ? weight * shared.grad_keys[row][threadIdx.x] : 0;
         if (tile.is_present(row)) p.grad_keys[(offset + row) * width + column] = narrow<T>(grad_key);
       }
     }
   }
 
-  if (!has_column) return;
-  for (int topic = 0; !started && topic < p.topics; ++topic) partial[int64_t{topic} * width] = 0;  // only padding
-  partial[query_size(p)] = grad_score_weight;
+  if (has_column) partial[query_size(p)] += shared.grad_score_weight[threadIdx.x];
 }
 
 // Each element of the keys is read, and then replaced by its gradient, by one thread.
@@ -207,7 +212,7 @@ __global__ void __launch_bounds__(kTileThreads) score_per_topic_backward_kernel(
         if (!part.is_real(row)) continue;  // its values are 0
 #pragma unroll
         for (int c = 0; c < kQuad; ++c) {
-          const Tanh<Real> tanh(query.at[c] + values[row][c]);
+          const Tanh<T> tanh(query.at[c] + values[row][c]);
           values[row][c] = grad_scores[row] * score_weight.at[c] * tanh.slope;
           sums[0][c] += values[row][c];
           sums[1][c] += grad_scores[row] * tanh.value;

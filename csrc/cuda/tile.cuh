@@ -12,6 +12,12 @@ constexpr int kTile = kLanes;
 constexpr int kWarpTokens = 8;  // where a tile's warps share out its tokens
 constexpr int kTileThreads = kTile / kWarpTokens * kLanes;
 
+// For `__launch_bounds__`: leaves a kernel few enough registers for so many blocks to share a multiprocessor.
+template <class T>
+__host__ __device__ constexpr int resident_blocks(int blocks) {
+  return std::is_same_v<T, double> ? 1 : blocks;
+}
+
 struct Tile {
   int64_t first;     // counted through the batch
   unsigned present;  // bit j: first + j lies before the end

@@ -19,7 +19,7 @@ struct WarpVectors {
 // A block for each 4 topics x 128 features of a document. Its warps share out the document's tiles: sums for each tile
 // would take as much memory as the tokens.
 template <class T>
-__global__ void __launch_bounds__(kColumnThreads) topic_vectors_kernel(Problem<T> p) {
+__global__ void __launch_bounds__(kColumnThreads, 1) topic_vectors_kernel(Problem<T> p) {
   using Real = Wide<T>;
   auto& shared = shared_memory<WarpVectors<Real>>();
   const unsigned column_groups = ceil_div(p.width, kBlockColumns), topic_groups = ceil_div(p.topics, kBlockTopics);

@@ -42,7 +42,9 @@ def _compiler_version():
 
 def build(sanitizers=None, replacement=None):
     """The path of an emulated `_cuda`. `replacement` is a .cu file that stands in for its namesake in csrc/cuda."""
-    headers = sorted([KERNELS.parent / "dtype.h", KERNELS / "call.h", *KERNELS.glob("*.cuh"), *(HERE / "include").iterdir()])
+    headers = sorted(
+        [KERNELS.parent / "dtype.h", KERNELS / "call.h", *KERNELS.glob("*.cuh"), *(HERE / "include").iterdir()]
+    )
     include = [f"-I{HERE / 'include'}", f"-I{KERNELS}"]
     python = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_paths()['include']}"]
     checks = ["-O1", "-g1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"] if sanitizers else ["-O1"]

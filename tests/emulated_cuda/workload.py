@@ -1,6 +1,6 @@
 """A few small steps that reach every kernel and every edge, for a sanitizer to watch.
 
-    python -m emulated_cuda.workload TARGET... [--module FILE] [--brief]
+    python -m emulated_cuda.workload TARGET... [--module FILE] [--brief] [--architectures NAME...]
 
 Nothing is compared here: a fault must be found by the tool, and not by a wrong number.
 """
@@ -14,27 +14,37 @@ import torch
 
 import emulated_cuda
 import targets
-from problems import ARCHITECTURES, make_problem
+from problems import ARCHITECTURES, EXTRAS, make_problem
 from tae_fast.backends import cuda
 
+RAGGED = {"batch": 2, "length": 37, "width": 13, "topics": 34, "attention_dim": 70}
+ALIGNED = {"batch": 3, "length": 33, "width": 16, "topics": 4, "attention_dim": 132, "dtype": torch.bfloat16}
 CASES = [
     # Ragged in every dimension, with two groups of topics and more slabs than warps.
-    {"batch": 2, "length": 37, "width": 13, "topics": 34, "attention_dim": 70, "mask": "holes"},
+    RAGGED | {"mask": "holes", "extras": EXTRAS},
     # Vector loads, of arrays that end with a real token.
-    {"batch": 2, "length": 33, "width": 16, "topics": 3, "attention_dim": 132, "mask": "none", "dtype": torch.bfloat16},
+    ALIGNED | {"mask": "none"},
+    ALIGNED | {"layout": "packed", "extras": EXTRAS},
+    # Two rows, each with a stretch of its own.
+    RAGGED | {"length": 80, "mask": "none", "layout": "indexed", "rows": 2, "extras": EXTRAS},
     {"batch": 1, "length": 70, "width": 132, "topics": 18, "attention_dim": 8, "mask": "left", "dtype": torch.float64},
     {"batch": 9, "length": 1, "width": 1, "topics": 1, "attention_dim": 1, "mask": "none", "dtype": torch.float16},
-    {"batch": 2, "length": 300, "width": 8, "topics": 2, "attention_dim": 4, "mask": "right"},
+    {"batch": 2, "length": 300, "width": 8, "topics": 2, "attention_dim": 4, "mask": "none", "extras": EXTRAS},
+    # Empty documents, and rows that no token uses.
+    {"batch": 12, "length": 2, "mask": "holes", "layout": "packed", "extras": EXTRAS},
+    {"batch": 12, "length": 2, "mask": "holes", "layout": "indexed", "rows": 70, "extras": EXTRAS},
 ]
+BRIEF = 4  # the first cases, which between them launch every kernel
 
 
-def run(target, cases):
+def run(target, cases, architectures):
     for case in cases:
-        for architecture in ARCHITECTURES.values():
-            problem = make_problem(target, architecture, **case)
+        for architecture in architectures:
+            problem = make_problem(target, ARCHITECTURES[architecture], **case)
             problem.run(target.backend)
-            # Again with no alignment, on the direct route to tanh, and with frozen embeddings.
+            # Again with no alignment, on the direct route to tanh, with frozen embeddings and 32-bit offsets.
             problem.tensors["topics"] *= 50
+            problem.positions = torch.int32
             for name, tensor in problem.tensors.items():
                 problem.tensors[name] = torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
             problem.run(target.backend, wanted=set(problem.tensors) - {"hidden"})["output"].cpu()
@@ -45,7 +55,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("targets", nargs="+", choices=known)
     parser.add_argument("--module", help="an instrumented build of the targets' extension")
-    parser.add_argument("--brief", action="store_true", help="only the first two cases")
+    parser.add_argument("--brief", action="store_true", help=f"only the first {BRIEF} cases")
+    parser.add_argument("--architectures", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
     options = parser.parse_args()
     if options.module and options.targets == ["cuda-emulated"]:
         module = emulated_cuda.load(options.module)
@@ -58,7 +69,7 @@ def main():
     for name in options.targets:
         with pytest.MonkeyPatch.context() as monkeypatch:
             calls = targets.activate(known[name], monkeypatch)
-            run(known[name], CASES[:2] if options.brief else CASES)
+            run(known[name], CASES[:BRIEF] if options.brief else CASES, options.architectures)
         print(f"{name}: {calls['backward']} steps done", flush=True)
 
 
