@@ -158,13 +158,15 @@ def instructions_per_term(kernel, dtype):
     return result
 
 
-def test_no_kernel_spills():
+def test_registers_suffice():
     """Sizes are run-time arguments, so this holds for the paper's and all others."""
     found = resources()
     sources = "".join(source.read_text() for source in (ROOT / "csrc/cuda").glob("*.cu*"))
     kernels = set(re.findall(r"(\w+)_kernel\(", sources)) - {"probe", "check_layout"}  # which have no dtype
     assert {(name.split()[0], dtype) for _, name, dtype in found} == set(product(kernels, MANGLED_DTYPES.values()))
-    assert not {key: spilled for key, (_, spilled) in found.items() if spilled}
+    # This one is held to 168 registers, so that three blocks fit. It may park two words outside its loops over terms.
+    allowed = Counter({("score_shared_backward", "float32"): 8})
+    assert not {key: spilled for key, (_, spilled) in found.items() if spilled > allowed[key[1:]]}
 
 
 def test_no_kernel_has_an_atomic():
@@ -183,6 +185,8 @@ def test_the_inner_loops_stay_short(dtype):
     forward, backward = (instructions_per_term(f"score_shared{end}", dtype)["factored"] for end in ("", "_backward"))
     assert forward[0] < 4.2 and forward[1] == 0.5
     assert backward[0] < 9 and backward[1] < 1.1
+    loops = tanh_loops("score_shared_backward", dtype).values()
+    assert not [opcode for loop in loops for opcode in loop if opcode.startswith(("LDL", "STL"))]
 
 
 def test_the_layouts_asserts_survive_a_release_build():
