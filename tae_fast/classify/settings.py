@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from tae_fast.classify.networks import baselines, models
 from tae_fast.classify.errors import InputError
+from tae_fast.classify.networks import baselines, models
 from tae_fast.classify.networks.backbones import PADDING
 
 MODELS: dict[str, tuple[str, type[nn.Module]]] = {  # by the name on the command line: the paper's name, the class
@@ -21,6 +21,7 @@ MODELS: dict[str, tuple[str, type[nn.Module]]] = {  # by the name on the command
     "bertxml": ("BertXML", baselines.BertXML),
 }
 RECIPES = "fast", "paper"
+PRECISIONS = "float32", "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Settings:
     attention_dim: int = 256
     letter_runs: int = 0  # how many of the most frequent have a row
     patience: int = 0  # epochs without a better one, after which training stops; 0 is never
+    precision: str = "float32"  # of training's products
+    encoder: str = ""  # the name or folder of the pretrained encoder that the run began with
+    freeze_encoder: bool = False
+    encoder_learning_rate: float = 5e-5
 
     # Only a recipe sets these.
     word_dropout: float = 0.0  # with a mask for each distinct word; in Vanilla-TAE it replaces that for each token
@@ -59,7 +64,7 @@ class Settings:
 
     @property
     def title(self) -> str:
-        return MODELS[self.model][0]
+        return "TAE on a pretrained encoder" if self.encoder else MODELS[self.model][0]
 
     @property
     def has_topics(self) -> bool:
@@ -68,7 +73,7 @@ class Settings:
     @property
     def reads_order(self) -> bool:
         """Whether a backbone reads the words in order, and so needs padded batches."""
-        return self.model != "vanilla"
+        return self.model != "vanilla" or bool(self.encoder)
 
     def extended(self, epochs: int) -> "Settings":
         """For a run that is to go on to exactly so many epochs."""
@@ -79,17 +84,22 @@ _NAMES = [field.name for field in fields(Settings)]
 OPTIONS = tuple(_NAMES[: _NAMES.index("word_dropout")])  # what a user may set
 
 
-def build(settings: Settings, num_tokens: int, num_labels: int, backend: str = "auto") -> Any:
-    """A new network. Its `embedding` is small noise, to be learned or replaced."""
-    vectors = torch.empty(num_tokens, settings.embedding_dim).normal_(std=0.1)
-    vectors[PADDING] = 0
-    network = MODELS[settings.model][1]
+def network_keywords(settings: Settings, backend: str) -> dict[str, Any]:
     keywords: dict[str, Any] = {"word_dropout": settings.word_dropout, "normalize": settings.normalize}
     if settings.has_topics:
         keywords.update(num_topics=settings.topics, attention_dim=settings.attention_dim, backend=backend)
         keywords.update(per_topic=settings.per_topic, gate=settings.gate)
         if settings.feature_dropout is not None:
             keywords.update(dropout=settings.feature_dropout)
+    return keywords
+
+
+def build(settings: Settings, num_tokens: int, num_labels: int, backend: str = "auto") -> Any:
+    """A new network. Its `embedding` is small noise, to be learned or replaced."""
+    vectors = torch.empty(num_tokens, settings.embedding_dim).normal_(std=0.1)
+    vectors[PADDING] = 0
+    network = MODELS[settings.model][1]
+    keywords = network_keywords(settings, backend)
     if network is models.VanillaTAE and settings.word_dropout:
         keywords.update(token_dropout=0.0)
     if network in (models.TAEBertXML, baselines.BertXML):

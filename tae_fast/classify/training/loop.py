@@ -23,7 +23,8 @@ from tae_fast.classify.errors import InputError, SettingError
 from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.settings import Settings, build
-from tae_fast.classify.training import recipes
+from tae_fast.classify.training import pretrained, recipes
+from tae_fast.classify.training.learner import Learner
 from tae_fast.classify.training.optimizers import load_state, optimizers_for, save_state
 
 SORTED_AT_ONCE = 16  # batches, where documents of like lengths go together
@@ -50,10 +51,6 @@ class Run:
 def _seed(settings: Settings, epoch: int) -> None:
     """Each epoch has a seed of its own, so a resumed run needs no generator's state. Epoch 0 starts the weights."""
     torch.manual_seed(int(np.random.SeedSequence([settings.seed, epoch]).generate_state(1)[0]))
-
-
-def _number_words(settings: Settings, corpus: Corpus) -> tuple[Lists, list[str]]:
-    return Lists.number(split_words(text, settings.max_length, settings.words) for text in corpus.texts)
 
 
 def step(
@@ -90,10 +87,12 @@ class Trainer:
     ) -> None:
         self.classifier, self.run = classifier, run
         settings, self.network = classifier.settings, classifier.network
-        table = self.network.embedding.requires_grad_(run.vectors is None)
+        table = self.network.embedding.requires_grad_(not (run.vectors or settings.encoder))
         table.sparse = True
         if settings.recipe != "paper":
-            self.network = copy.deepcopy(self.network, {id(table): table} if run.vectors else None)
+            frozen = {id(weight): weight for weight in self.network.parameters() if not weight.requires_grad}
+            self.network = copy.deepcopy(self.network, frozen)
+        self.learner = Learner(self.network, settings.precision)
         self.optimizers = optimizers_for(self.network, settings)
 
         generator = torch.Generator().manual_seed(settings.seed)
@@ -102,7 +101,7 @@ class Trainer:
             held_out, training = np.split(training, [min(settings.validation_size, max(1, len(training) // 5))])
             validation = Corpus([corpus.texts[i] for i in held_out], [corpus.labels[i] for i in held_out])
         self.validation = validation
-        documents, words = numbered or _number_words(settings, corpus)
+        documents, words = numbered or Lists.number(map(classifier.words, corpus.texts))
         self.documents, self.spellings = documents[training], classifier.vocabulary.spell(words)
         if settings.word_drop:
             draws = torch.rand(len(self.documents.values), generator=generator)
@@ -126,12 +125,12 @@ class Trainer:
 
     def update(self, chosen: np.ndarray) -> Tensor:
         """A step on these documents. Returns the mean loss of a document's label."""
-        classifier, settings, labels = self.classifier, self.classifier.settings, self.labels[chosen]
-        batch = classifier.pack(self.documents[chosen], self.spellings)
+        classifier, settings, mine = self.classifier, self.classifier.settings, self.learner.share(chosen)
+        batch, labels = classifier.pack(self.documents[mine], self.spellings), self.labels[mine]
         targets = Targets(torch.from_numpy(labels.owners), torch.from_numpy(labels.values).long()).to(classifier.device)
         pairs = len(chosen) * len(classifier.label_counts)
         scale = 1 / pairs if settings.recipe == "paper" else 1.0
-        return step(self.network, self.optimizers, batch, targets, scale, settings.gradient_floor) / (scale * pairs)
+        return step(self.learner, self.optimizers, batch, targets, scale, settings.gradient_floor) / (scale * pairs)
 
     def _averages(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each weight that has an average: its name, that average, and itself."""
@@ -145,8 +144,9 @@ class Trainer:
         done, total = len(self.run.history), self.steps_per_epoch
         _seed(self.classifier.settings, done + 1)
         self.network.train()
-        snapshots = min(SNAPSHOTS, total)
-        for number, chosen in enumerate(self.shuffle()):
+        snapshots, batches = min(SNAPSHOTS, total), self.shuffle()
+        self.learner.reseed()
+        for number, chosen in enumerate(batches):
             loss, taken = self.update(chosen), number * snapshots // total
             if (number + 1) * snapshots // total > taken:
                 for _, average, weight in self._averages():
@@ -157,14 +157,15 @@ class Trainer:
         """Trains and validates, and adds the result to the run's history."""
         number = len(self.run.history) + 1
         title = f"epoch {number}/{self.classifier.settings.epochs}"
-        losses = tqdm(self.steps(), title, self.steps_per_epoch, leave=False, unit="batch", disable=None)
-        loss = torch.stack(list(losses)).mean().item()
+        hidden = None if self.learner.first else True  # None shows the bar on a terminal alone
+        losses = tqdm(self.steps(), title, self.steps_per_epoch, leave=False, unit="batch", disable=hidden)
+        loss = self.learner.whole(torch.stack(list(losses)).mean())
         extremes = (torch.stack(weight.aminmax()) for weight in self.network.parameters() if weight.requires_grad)
         if not (math.isfinite(loss) and all(pair.isfinite().all() for pair in extremes)):
             raise SettingError(
                 f"training diverged in epoch {number}, which was not saved; try a lower {{}}", "learning_rate"
             )
-        scores = self.classifier.evaluate(self.validation)
+        scores = self.learner.agree(lambda: self.classifier.evaluate(self.validation))
         self.run.history.append({"steps": number * self.steps_per_epoch, "loss": loss, **scores})
         return self.run.history[-1]
 
@@ -193,11 +194,19 @@ def start(
     """A new run. `options` are the settings that the user gave, and vectors set the embedding's width."""
     if validation is None and len(corpus.texts) < 2:
         raise InputError("training needs at least 2 documents, since one is held out for validation")
-    documents, words = _number_words(recipes.given_settings(options, bool(vector_file)), corpus)
+    pretrained.check(options, bool(vector_file))
+    given = recipes.given_settings(options, bool(vector_file))
+    label_counts = dict(sorted(Counter(label for labels in corpus.labels for label in labels).items()))
+    run = Run(corpus.digest(), None, 0, validation=validation.digest() if validation else None)
+    if given.encoder:
+        _seed(given, 0)
+        on_encoder = pretrained.start(options, label_counts, len(corpus.texts), backend)
+        on_encoder.network.to(device)
+        return Trainer(on_encoder, run, corpus, validation)
+    documents, words = Lists.number(split_words(text, given.max_length, given.words) for text in corpus.texts)
     if not words:
         raise InputError("the training texts hold no word")
     word_counts = Counter(dict(zip(words, np.bincount(documents.values).tolist(), strict=True)))
-    label_counts = dict(sorted(Counter(label for labels in corpus.labels for label in labels).items()))
     counts = recipes.Counts(len(documents), len(label_counts), word_counts)
     settings, vocabulary = recipes.choose(options, counts, bool(vector_file))
     found = vectors.read_vectors(vector_file, vocabulary.tokens, settings.words) if vector_file else {}
@@ -208,8 +217,7 @@ def start(
     classifier = Classifier(settings, vocabulary, label_counts, len(documents), network)
     recipes.initialize(classifier, found)
     network.to(device)
-    run = Run(corpus.digest(), vectors.digest(found) if found else None, len(found))
-    run.validation = validation.digest() if validation else None
+    run.vectors, run.words_with_vectors = vectors.digest(found) if found else None, len(found)
     return Trainer(classifier, run, corpus, validation, (documents, words))
 
 

@@ -1,0 +1,50 @@
+"""A pretrained encoder's vocabulary: the pieces into which its tokenizer cuts words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tae_fast.classify.data.vocabulary import Spellings, Vocabulary
+
+LETTERS_A_PIECE = 100  # at most, on average. A longer text is cut before the tokenizer reads it.
+
+
+class Pieces(Vocabulary):
+    """A piece takes the place of a word, and its row is the tokenizer's number for it."""
+
+    def __init__(self, tokenizer: Any, max_length: int) -> None:
+        """Takes over a `tokenizers.Tokenizer`. `max_length` counts the markers that it adds, such as [CLS]."""
+        super().__init__([])
+        self.tokenizer, self.max_length = tokenizer, max_length
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(max_length)
+        self.tokens = tokenizer.get_vocab()
+        self._special = [row for row, token in tokenizer.get_added_tokens_decoder().items() if token.special]
+
+    def __len__(self) -> int:
+        return max(self.tokens.values()) + 1
+
+    def _encode(self, text: str) -> tuple[str, Any]:
+        text = text[: LETTERS_A_PIECE * self.max_length].encode(errors="replace").decode()
+        self.tokenizer.encode_special_tokens = True  # "[SEP]" in a document is text
+        return text, self.tokenizer.encode(text)
+
+    def split(self, text: str) -> list[str]:
+        """With the markers, unless there is nothing else."""
+        _, encoded = self._encode(text)
+        return [] if all(encoded.special_tokens_mask) else list(map(self.tokenizer.id_to_token, encoded.ids))
+
+    def as_written(self, text: str) -> tuple[list[str], list[bool]]:
+        """Each piece of `split` in the text's own letters, and whether it is other than the unknown piece."""
+        text, encoded = self._encode(text)
+        pieces = zip(encoded.tokens, encoded.offsets, strict=True)
+        known = zip(encoded.ids, encoded.special_tokens_mask, strict=True)
+        return (
+            [text[start:end].strip() or piece for piece, (start, end) in pieces],
+            [bool(marker) or row not in self._special for row, marker in known],
+        )
+
+    def spell(self, words: Sequence[str]) -> Spellings:
+        rows = np.array([self.tokens[piece] for piece in words], np.int64)
+        return Spellings(np.arange(len(rows) + 1), rows, np.ones(len(rows), np.float32), ~np.isin(rows, self._special))

@@ -1,0 +1,146 @@
+"""Classifiers on a Hugging Face encoder: fetching one, and rebuilding it from a model folder with no network."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tae_fast.classify.classifier import Classifier
+from tae_fast.classify.data.pieces import Pieces
+from tae_fast.classify.errors import InputError, SettingError, is_out_of_memory
+from tae_fast.classify.networks.pretrained import PretrainedTAE
+from tae_fast.classify.settings import Settings, network_keywords
+from tae_fast.functional import Attention
+
+# A configuration says which of the library's models to build, and some of those download code or weights. These do not.
+FAMILIES = (
+    *("albert", "bert", "camembert", "deberta-v2", "distilbert"),
+    *("electra", "modernbert", "mpnet", "roberta", "xlm-roberta"),
+)
+# A configuration can also name code to download, so neither a source nor a model folder has a say in these.
+OUR_CHOICES = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
+_DROPPED = {*OUR_CHOICES, "auto_map", "quantization_config", "per_layer_config", "attribute_map", "sub_configs"}
+
+
+@dataclass
+class EncoderClassifier(Classifier):
+    vocabulary: Pieces
+
+    def words(self, text: str) -> list[str]:
+        return self.vocabulary.split(text)
+
+    def attention(self, text: str) -> tuple[list[str], list[bool], list[Attention]]:
+        return *self.vocabulary.as_written(text), super().attention(text)[2]
+
+    def describe(self) -> dict[str, Any]:
+        """What a model folder needs beside the weights."""
+        config = json.loads(self.network.backbone.model.config.to_json_string(use_diff=False))
+        return {"config": _plain(config), "tokenizer": self.vocabulary.tokenizer.to_str()}
+
+
+@contextmanager
+def _library() -> Iterator[Any]:
+    """`transformers`, without its bars and its reports of weights that we leave out on purpose."""
+    if not find_spec("transformers"):
+        message = "a pretrained encoder needs the `transformers` extra: pip install 'tae_fast[transformers]'"
+        raise ModuleNotFoundError(message, name="transformers")
+    import transformers
+
+    logging: Any = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _as_input_error(start: str) -> Iterator[None]:
+    """The libraries raise many classes for a bad file, down to a bare Exception."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(f"{start}: {' '.join(str(error).split())}") from error
+
+
+def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if not key.startswith("_") and key not in _DROPPED}
+
+
+def _config(transformers: Any, values: Mapping[str, Any]) -> Any:
+    if (family := values.get("model_type")) not in FAMILIES:
+        raise InputError(f"its model_type is {family!r}, and the encoders that work are {', '.join(FAMILIES)}")
+    return transformers.AutoConfig.for_model(**_plain(values))
+
+
+def _positions(model: Any) -> int:
+    """RoBERTa and its kin number their positions from past the padding token."""
+    skipped = getattr(getattr(model.embeddings, "position_embeddings", None), "padding_idx", None)
+    return model.config.max_position_embeddings - (0 if skipped is None else skipped + 1)
+
+
+def fetch(name: str, max_length: int | None) -> tuple[Any, Pieces]:
+    """The encoder of this name or folder, and its vocabulary."""
+    with _library() as transformers, _as_input_error(f"cannot load the encoder {name}"):
+        if (Path(name).exists() or name.startswith((".", "/"))) and not Path(name, "config.json").is_file():
+            raise InputError("it is not a folder with a config.json")
+        config = _config(transformers, transformers.PreTrainedConfig.get_config_dict(name)[0])
+        model, report = transformers.AutoModel.from_pretrained(
+            name, config=config, dtype=torch.float32, output_loading_info=True, **OUR_CHOICES
+        )
+        if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+            raise InputError(f"its weights lack {min(missing)}")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # the library makes such a one where it finds no file
+            raise InputError("it has no tokenizer; save one there with `tokenizer.save_pretrained`")
+        fewest, most = tokenizer.num_special_tokens_to_add() + 1, _positions(model)
+        pieces = Pieces(tokenizer.backend_tokenizer, max_length or min(most, Settings.max_length))
+        _check_rows(model, pieces)
+    if not fewest <= pieces.max_length <= most:
+        raise SettingError(f"the encoder reads {fewest} to {most} tokens, so {{}} cannot be {max_length}", "max_length")
+    return model, pieces
+
+
+def _check_rows(model: Any, pieces: Pieces) -> None:
+    if len(pieces) > (rows := model.get_input_embeddings().num_embeddings):
+        raise InputError(f"its tokenizer has {len(pieces):,} pieces, but its weights have vectors for {rows:,}")
+
+
+def build(settings: Settings, model: Any, num_labels: int, backend: str) -> PretrainedTAE:
+    return PretrainedTAE(model, num_labels, settings.freeze_encoder, **network_keywords(settings, backend))
+
+
+def restore(
+    settings: Settings,
+    described: Mapping[str, Any],
+    label_counts: dict[str, int],
+    documents: int,
+    weights: Mapping[str, Tensor],
+    backend: str,
+) -> EncoderClassifier:
+    """From `EncoderClassifier.describe` and the network's state dict, whose tensors it takes over."""
+    with _library() as transformers, _as_input_error("its encoder"):
+        from tokenizers import Tokenizer  # type: ignore[import-untyped]
+        from transformers.initialization import no_init_weights
+
+        pieces = Pieces(Tokenizer.from_str(described["tokenizer"]), settings.max_length)
+        with no_init_weights():  # not on the meta device, since some buffers are computed and not stored
+            config = _config(transformers, described["config"])
+            model = transformers.AutoModel.from_config(config, dtype=torch.float32, **OUR_CHOICES)
+        _check_rows(model, pieces)
+        network = build(settings, model, len(label_counts), backend)
+    network.load_state_dict(weights, assign=True)
+    return EncoderClassifier(settings, pieces, label_counts, documents, network.eval())
