@@ -126,13 +126,11 @@ def _run_epochs(trainer: loop.Trainer, keeper: Keeper, say: Callable[[str], None
         )
 
 
-def _finish(trainer: loop.Trainer, keeper: Keeper) -> Model:
-    classifier = trainer.classifier
-    classifier.network.load_state_dict(keeper.best())
-    model = Model(classifier, trainer.run, None)
-    model.tune_threshold(trainer.validation)
-    keeper.finish(Stored(classifier, model.run, model.threshold))
-    return model
+def _finish(model: Model, validation: Corpus, keeper: Keeper) -> None:
+    if model.run.best_epoch < len(model.run.history):
+        model.classifier.network.load_state_dict(keeper.best())
+    model.tune_threshold(validation)
+    keeper.finish(Stored(model.classifier, model.run, model.threshold))
 
 
 def train(job: Job, out: Path | None = None, resume: bool = False, overwrite: bool = False) -> Model:
@@ -151,7 +149,9 @@ def train(job: Job, out: Path | None = None, resume: bool = False, overwrite: bo
         trainer = _resume(job, keeper) if resume and isinstance(keeper, FolderKeeper) else _start(job, keeper)
         try:
             _run_epochs(trainer, keeper, job.say)
-            model = _finish(trainer, keeper)
+            model, validation = Model(trainer.classifier, trainer.run, None), trainer.validation
+            del trainer  # its optimizers' memory is free before a second copy of the weights is read
+            _finish(model, validation, keeper)
         except KeyboardInterrupt as interrupt:
             raise (Resumable() if out else interrupt) from None
         except Exception:

@@ -50,6 +50,13 @@ def test_the_shortcut_for_ascii_changes_nothing(text):
     assert split_words("é " + text, 1000) == ["é", *split_words(text, 1000)]
 
 
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.text(st.sampled_from("aΣ.+#' \u00a0\u0301\u00ad™雪") | st.characters()))
+def test_version_1_splits_piece_by_piece_as_it_did_the_whole_text(text):
+    whole = words._WORD_OF_VERSION_1.findall(unicodedata.normalize("NFKC", text).lower())
+    assert split_words(text, 1000, "version-1") == whole
+
+
 @pytest.mark.parametrize("rules", RULES)
 @pytest.mark.parametrize("marks", ["\u0301\u0316", "\u0301\uff9e", "\u0f73"])
 def test_no_long_run_of_marks_reaches_the_quadratic_sort(rules, marks, monkeypatch):

@@ -12,11 +12,12 @@ from typing import Any, TextIO, cast
 
 from tae_fast.classify import devices, disk, fitting, keeping
 from tae_fast.classify.cli.answers import JsonLines, Table
+from tae_fast.classify.cli.batches import read_in_batches
 from tae_fast.classify.data.corpus import has_split, read_corpus, text_file
-from tae_fast.classify.data.records import SUFFIXES, Layout, Record, read_records
+from tae_fast.classify.data.records import SUFFIXES, Layout, Record
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.metrics import CUTOFFS, NAMES
-from tae_fast.classify.model import TEXTS_AT_ONCE, load
+from tae_fast.classify.model import load
 from tae_fast.classify.options import SETTINGS
 
 
@@ -98,24 +99,13 @@ def predict(options: Namespace) -> None:
         with _output(options.out) as out:
             delimiter = options.out and {"csv": ",", "tsv": "\t"}.get(SUFFIXES.get(options.out.suffix.lower(), ""))
             answers = Table(out, model.labels, delimiter) if delimiter else JsonLines(out, model.labels)
-            waiting: list[Record] = []
 
-            def answer() -> None:
-                texts = [record.text for record in waiting]
-                answers.write(waiting, model.predict(texts, options.top_k, options.threshold))
-                waiting.clear()
+            def answer(records: list[Record]) -> None:
+                texts = [record.text for record in records]
+                answers.write(records, model.predict(texts, options.top_k, options.threshold))
                 out.flush()
 
-            name = source or "standard input"
-            try:
-                for record in read_records(cast(io.BufferedIOBase, stream), name, layout, labelled=False, idle=answer):
-                    waiting.append(record)
-                    if len(waiting) == TEXTS_AT_ONCE:
-                        answer()
-            except InputError:
-                answer()  # the records before the bad one
-                raise
-            answer()
+            read_in_batches(cast(io.BufferedIOBase, stream), source or "standard input", layout, answer)
 
 
 def explain(options: Namespace) -> None:

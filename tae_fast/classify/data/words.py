@@ -44,11 +44,12 @@ def normalize(text: str, rules: str = "standard") -> str:
 class _Pieces(dict[str, tuple[str, ...]]):
     """The words of a piece of text between spaces. Most pieces recur, and a look-up is far faster than the rules."""
 
-    def __init__(self, cut: Callable[[str], list[str]]) -> None:
-        self.cut = cut
+    def __init__(self, rules: str, cut: Callable[[str], list[str]]) -> None:
+        self.rules, self.cut = rules, cut
 
     def __missing__(self, piece: str) -> tuple[str, ...]:
-        words = (piece.lower(),) if piece.isascii() and piece.isalnum() else tuple(self.cut(normalize(piece)))
+        is_plain = piece.isascii() and piece.isalnum()
+        words = (piece.lower(),) if is_plain else tuple(self.cut(normalize(piece, self.rules)))
         if len(self) >= 1 << 17:
             self.clear()
         if len(piece) <= 32:
@@ -56,14 +57,13 @@ class _Pieces(dict[str, tuple[str, ...]]):
         return words
 
 
-_PIECES = {"standard": _Pieces(_WORD.findall), "spaces": _Pieces(str.split)}
+_CUTS = _WORD.findall, str.split, _WORD_OF_VERSION_1.findall
+_PIECES = {rules: _Pieces(rules, cut) for rules, cut in zip(RULES, _CUTS, strict=True)}
 
 
 def split_words(text: str, limit: int, rules: str = "standard") -> list[str]:
     """The first `limit` words. None is empty or holds a space."""
-    if rules == "version-1":
-        return [match[0] for match in islice(_WORD_OF_VERSION_1.finditer(normalize(text, rules)), limit)]
-    if rules == "standard":
+    if rules == "standard" or (rules == "version-1" and text.isascii()):
         text = text.replace("\N{TRADE MARK SIGN}", " ")  # it would join its word as "tm"
         text = text.encode(errors="replace").translate(_ASCII).decode()
         if text.isascii() and "+" not in text and "#" not in text:
