@@ -124,6 +124,8 @@ def _run_epochs(trainer: loop.Trainer, keeper: Keeper, say: Callable[[str], None
             f"epoch {len(run.history)}/{classifier.settings.epochs}: loss {epoch['loss']:.5f}, "
             f"validation P@5 {100 * epoch['P@5']:.2f}, nDCG@5 {100 * epoch['nDCG@5']:.2f}"
         )
+    if len(run.history) < classifier.settings.epochs:
+        say(f"stopped early, after {classifier.settings.patience} epochs without a better one")
 
 
 def _finish(model: Model, validation: Corpus, keeper: Keeper) -> None:

@@ -148,6 +148,21 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, content, layout, message):
         file_corpus(tmp_path, "in.csv", content, **layout)
 
 
+@pytest.mark.parametrize(
+    "content, form", [(CLEAN, "csv"), ('{"id": 1, "text": "a"}', "jsonl"), ("__label__a rain", "fasttext")]
+)
+def test_records_from_a_pipe_are_not_taken_for_plain_lines(content, form):
+    def read(text, **layout):
+        return list(read_records(io.BytesIO(text.encode()), "pipe", Layout(**layout), False))
+
+    with pytest.raises(InputError, match=f"looks like {form}; give format {form}"):
+        read(content)
+    with pytest.raises(InputError, match="text_column needs format"):
+        read(content, text_column="body")
+    assert len(read(content, format="lines")) == len(content.splitlines())
+    assert len(read("Call, text, or write\n" + content)) == 1 + len(content.splitlines())
+
+
 def test_a_value_is_not_taken_for_the_header():
     with pytest.raises(InputError, match="no column 'text' among 'body', 'kind'"):
         records("body,kind\nhello,text\nbye,image\n", False)

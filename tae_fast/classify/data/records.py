@@ -16,6 +16,8 @@ FORMATS = "csv", "tsv", "tsv-unquoted", "jsonl", "fasttext", "lines"
 SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 PREFIX = "__label__"
 _FASTTEXT_LABEL = re.compile(rf"(?<!\S){PREFIX}(\S*)")
+_CELL = r'(?=(.*[,;\t])?"?({})"?([,;\t]|\s*$))'
+_FIRST_LINES = {"jsonl": r'\{.*"text"\s*:', "fasttext": PREFIX, "csv": _CELL.format("text") + _CELL.format("id|labels")}
 _JSON = json.JSONDecoder(parse_float=str, parse_constant=lambda name: None, strict=False)  # an id of 1.10 stays so
 
 
@@ -79,6 +81,19 @@ def _json_records(lines: Iterator[str], name: object, columns: Sequence[Column],
         yield Record(number, "" if text is None else str(text).strip(), labels, identifier)
 
 
+def _plain_records(lines: Iterator[str], name: object, layout: Layout) -> Iterator[Record]:
+    """Any text reads as lines, so a table whose name does not tell would get an answer for each of its lines."""
+    for option in "delimiter", "text_column", "id_column":
+        if getattr(layout, option) != getattr(Layout, option):
+            raise SettingError(f"{name} is read as plain lines, so {{}} needs {{}} csv, tsv or jsonl", option, "format")
+    for number, line in enumerate(lines, 1):
+        if number == 1 and not layout.format:
+            for form, sign in _FIRST_LINES.items():
+                if re.match(sign, line[:4096], re.IGNORECASE):
+                    raise SettingError(f"{name} looks like {form}; give {{}} {form}, or lines if it is not", "format")
+        yield Record(number, line.strip())
+
+
 def read_records(
     stream: BufferedIOBase, name: object, layout: Layout, labelled: bool, idle: Callable[[], None] = lambda: None
 ) -> Iterator[Record]:
@@ -91,8 +106,7 @@ def read_records(
         Column("id_column", layout.id_column or "id", layout.id_column is not None),
     ]
     if form == "lines":
-        for number, line in enumerate(lines, 1):
-            yield Record(number, line.strip())
+        yield from _plain_records(lines, name, layout)
     elif form == "fasttext":
         for number, line in enumerate(lines, 1):
             parts = _FASTTEXT_LABEL.split(line)  # text, label, text, ...
