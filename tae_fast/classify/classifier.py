@@ -73,7 +73,9 @@ class Classifier:
 
     def pack(self, documents: Lists, spellings: Spellings) -> Batch:
         """The network's input."""
-        return pack(documents.damped() if self.settings.damp_repeats else documents, spellings).to(self.device)
+        if self.settings.damp_repeats:
+            documents = documents.damped(self.settings.leading_words)
+        return pack(documents, spellings).to(self.device)
 
     def _batches(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Batch | None]]:
         """Places in `texts` and their batch, or None for those that are to get the labels' frequencies."""

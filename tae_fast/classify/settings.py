@@ -58,6 +58,7 @@ class Settings:
     word_dropout: float = 0.0  # with a mask for each distinct word; in Vanilla-TAE it replaces that for each token
     feature_dropout: float | None = None  # before a TAE model's head; None is the paper's rate
     damp_repeats: bool = False
+    leading_words: int = 0  # with `damp_repeats`: how many count once more, since a text often begins with its title
     normalize: bool = False  # the features
     gradient_floor: float = 0.0  # of `LabelHead.loss`
     prior_for_unknown: bool = False  # a text with no known word gets the labels' frequencies

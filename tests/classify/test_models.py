@@ -3,16 +3,20 @@ import json
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.testing import assert_close
 
 from classify.paths import STORED
 from tae_fast import TAE
 from tae_fast.classify import VanillaTAE, freeze
-from tae_fast.classify.networks.backbones import BiLSTM
+from tae_fast.classify.data.documents import Lists, pack
+from tae_fast.classify.data.vocabulary import Vocabulary
+from tae_fast.classify.networks.backbones import BiLSTM, Convolutions
 from tae_fast.classify.networks.baselines import max_pool
+from tae_fast.classify.networks.dropout import Dropout
+from tae_fast.classify.networks.head import Targets
+from tae_fast.classify.networks.network import Normalize
 from tae_fast.classify.settings import MODELS, Settings, build
-from tae_fast.classify.data.vocabulary import pad_batch
 
 LENGTHS = 19, 0, 1, 7, 8
 
@@ -24,6 +28,75 @@ def small(model, backend="auto", **settings):
 
 def documents():
     return [torch.randint(1, 20, (length,)) for length in LENGTHS]
+
+
+def pad_batch(batch):
+    return pad_sequence([*batch, torch.zeros(1, dtype=torch.long)], batch_first=True)[:-1]
+
+
+def packed(batch):
+    numbered, words = Lists.number([str(token) for token in document.tolist()] for document in batch)
+    return pack(numbered, Vocabulary([str(token) for token in range(2, 20)]).spell(words))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_packed_batch_gives_the_padded_logits_loss_and_gradients(model):
+    network, batch = small(model, normalize=True, gate="feature"), documents()
+    weights, truth = list(network.parameters()), torch.rand(len(batch), 5).round().double()
+    logits = network(pad_batch(batch))
+    expected = nn.functional.binary_cross_entropy_with_logits(logits, truth)
+    gradients = torch.autograd.grad(expected, weights)
+    for network.embedding.sparse in False, True:
+        loss = network.loss(packed(batch), Targets(*truth.nonzero().T), 1 / truth.numel())
+        found = torch.autograd.grad(loss, weights)
+        assert (
+            found[[id(weight) for weight in weights].index(id(network.embedding.weight))].is_sparse
+            is network.embedding.sparse
+        )
+        assert_close([loss, *(gradient.to_dense() for gradient in found)], [expected, *gradients])
+    assert_close(tuple(network.top(packed(batch), 2)), tuple(logits.detach().topk(2)))
+    assert_close(network(packed(batch[1:2])), logits[1:2])  # a batch with no word at all
+
+
+@pytest.mark.parametrize("word_dropout", [0.0, 0.5])
+def test_vanilla_scores_each_word_once_unless_tokens_have_their_own_dropout(word_dropout):
+    network, batch = small("vanilla", word_dropout=word_dropout), packed([torch.tensor([5, 7, 5, 5])])
+    assert len(network.calls(batch)[0][0]) == 2
+    assert len(network.train().calls(batch)[0][0]) == (2 if word_dropout else 4)
+
+
+@pytest.mark.parametrize("rate", [0.2, 0.5])
+def test_dropout_is_unbiased_follows_the_seed_and_masks_the_gradient(rate):
+    ones, dropout = torch.ones(333, 301, requires_grad=True), Dropout(rate)
+    torch.manual_seed(0)
+    first, second = dropout(ones), dropout(ones)
+    assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+    assert first.mean().item() == pytest.approx(1, abs=0.01)
+    assert (first * second).mean().item() == pytest.approx(1, abs=0.02)
+    assert torch.equal(torch.autograd.grad(first.sum(), ones)[0], first)
+    torch.manual_seed(0)
+    assert torch.equal(dropout(ones), first)
+    assert torch.equal(dropout.eval()(ones), ones)
+
+
+def test_normalized_features_lose_their_scale_and_what_they_share():
+    torch.manual_seed(0)
+    layer, features = Normalize(16), 5 * torch.randn(200, 16) + 10
+    for _ in range(60):
+        trained = layer(features)
+    assert trained.mean(0).abs().max() < 0.01
+    assert layer(features[:1]).norm() > 0.5  # a batch of one is not its own mean
+    layer.eval()
+    assert_close(layer(features[:3]), layer(100 * features)[:3], atol=1e-3, rtol=0)
+    assert (layer(1e-4 * features) + layer.mean).abs().max() < 0.05
+
+
+def test_convolutions_are_torch_s_with_zeros_after_the_last_word():
+    ours, vectors = Convolutions(6).double(), torch.randn(2, 9, 6).double()
+    expected = [each(nn.functional.pad(vectors.mT, (0, each.kernel_size[0] - 1))).relu().mT for each in ours.filters]
+    states = ours(vectors, torch.ones(2, 9, dtype=torch.bool))
+    assert_close(states, expected)
+    assert all(each.is_contiguous() for each in states)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -91,13 +164,16 @@ def test_bertxml_s_last_layer_is_a_whole_layer_read_at_the_cls_tokens():
 def test_frozen_vocabulary_is_a_snapshot_with_the_same_logits(per_topic, gate, monkeypatch):
     monkeypatch.setattr("tae_fast.classify.networks.frozen.TERMS_AT_ONCE", 7 * 4 * 256)  # 7 words at a time
     torch.manual_seed(0)
-    network = VanillaTAE(nn.Embedding(20, 6), 5, num_topics=4, per_topic=per_topic, gate=gate, gate_dim=9).double()
+    network = VanillaTAE(
+        nn.Embedding(20, 6), 5, num_topics=4, per_topic=per_topic, gate=gate, gate_dim=9, normalize=per_topic
+    ).double()
     with torch.no_grad():
         network.encoders[0].score_weight.mul_(10)
-    tokens = pad_batch(documents())
+    tokens = pad_batch(batch := documents())
     frozen = freeze(network)
     expected = network.eval()(tokens)
     assert_close(frozen(tokens), expected)
+    assert_close(frozen(packed(batch)), expected)
     for weight in network.parameters():
         weight.detach().add_(1)
     assert_close(frozen(tokens), expected)

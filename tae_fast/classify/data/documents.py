@@ -61,10 +61,14 @@ class Lists:
     def where(self, keep: np.ndarray) -> "Lists":
         return Lists(self.values[keep], _offsets(keep)[self.offsets])
 
-    def damped(self) -> "Lists":
-        """A value that comes n times in a list comes about 1 + ln n times, as in TF-IDF. Their order is lost."""
-        pairs, counts = np.unique(self.owners << 32 | self.values, return_counts=True)
-        pairs = np.repeat(pairs, np.rint(1 + np.log(counts)).astype(np.int64))
+    def damped(self, leading: int) -> "Lists":
+        """A value that comes n times in a list comes about 1 + ln n times, as in TF-IDF, and those in the first
+        `leading` places once more. Their order is lost."""
+        owners = self.owners
+        pairs = owners << 32 | self.values
+        again = pairs[np.arange(len(pairs)) < self.offsets[owners] + leading]
+        pairs, counts = np.unique(pairs, return_counts=True)
+        pairs = np.sort(np.concatenate([np.repeat(pairs, np.rint(1 + np.log(counts)).astype(np.int64)), again]))
         return Lists(pairs.astype(np.int32), pairs.searchsorted(np.arange(len(self) + 1) << 32))
 
 

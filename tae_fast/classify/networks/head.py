@@ -156,7 +156,7 @@ class LabelHead(nn.Linear):
     def loss(self, features: Tensor, targets: Targets, scale: float = 1.0, floor: float = 0.0) -> Tensor:
         """`scale` times the binary cross-entropy, summed over documents and labels.
 
-        On a CPU, a `floor` above 0 gives an unbiased estimate of the loss and its gradients, and the weight's is sparse.
+        On a CPU, a `floor` above 0 gives unbiased estimates of the loss and its gradients. The weight's is then sparse.
         """
         features = features.to(self.weight.dtype).contiguous()
         with torch.autocast(features.device.type, enabled=False):

@@ -52,15 +52,19 @@ def _fast(given: Settings, options: Mapping[str, Any], counts: Counts, frozen_ve
     return {
         "gate": "feature",
         "attention_dim": 32,
-        "vocabulary_size": min(len(counts.words), MOST_WORDS) if frozen_vectors else _worth_a_row(counts.words, counts, MOST_WORDS),
+        "embedding_dim": 256,
+        "vocabulary_size": min(len(counts.words), MOST_WORDS)
+        if frozen_vectors
+        else _worth_a_row(counts.words, counts, MOST_WORDS),
         "epochs": _clip(400_000 // counts.documents, 8, 30),
         "patience": 0 if "epochs" in options else 3,
         "batch_size": batch_size,
         "learning_rate": 2e-3,
-        "validation_size": _clip(counts.documents // 20, 200, 2_000),
+        "validation_size": _clip(counts.documents // 20, 200, 1_500),
         "word_dropout": 0.2 if frozen_vectors else 0.5,
-        "feature_dropout": 0.3,
+        "feature_dropout": 0.2,
         "damp_repeats": not given.reads_order,
+        "leading_words": 10,
         "normalize": True,
         "gradient_floor": 0.02 if counts.labels >= MANY_LABELS else 0.0,
     }
