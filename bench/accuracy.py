@@ -26,7 +26,7 @@ def contenders(experiment, options):
     return {
         "omikuji": {
             "Omikuji": (runs.omikuji, False),
-            "Omikuji with runs of letters": (runs.omikuji, True),
+            "Omikuji with our features": (runs.omikuji, True),
             "`tae-fast train`": (runs.command, options),
         },
         "controls": {

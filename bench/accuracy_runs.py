@@ -35,12 +35,12 @@ def splits(folder):
         return tuple(read_corpus(Path(unpacked) if packed else folder, split) for split in ("train", "test"))
 
 
-def omikuji(folder, with_runs):
+def omikuji(folder, our_features):
     import omikuji_peer
 
     train, test = splits(folder)
     texts = train.texts, train.labels, test.texts
-    rankings, spent = cost.in_new_process(omikuji_peer.rankings, *texts, with_runs, torch.get_num_threads())
+    rankings, spent = cost.in_new_process(omikuji_peer.rankings, *texts, our_features, torch.get_num_threads())
     counts = Counter(label for labels in train.labels for label in labels)
     return measure(test.labels, rankings, Propensity(counts, len(train.texts))) | spent
 

@@ -154,12 +154,12 @@ def test_backbones_get_every_document_once_in_batches_of_like_lengths():
     assert sum(len(batch) * lengths[batch].max() for batch in batches) < 1.15 * lengths.sum()
 
 
-@pytest.mark.parametrize("options, stops", [({}, True), ({"epochs": 9}, False), ({"epochs": 9, "patience": 2}, True)])
+@pytest.mark.parametrize("options, stops", [({}, True), ({"epochs": 20}, False), ({"epochs": 20, "patience": 2}, True)])
 def test_training_stops_early_unless_the_epochs_are_given(options, stops):
     trainer = start({"embedding_dim": 2, **options}, FIVE)
     trainer.run.history = [{"nDCG@5": score} for score in (0.1, 0.5, 0.4)]
     assert not trainer.finished
-    trainer.run.history += [{"nDCG@5": 0.4}] * 3
+    trainer.run.history += [{"nDCG@5": 0.4}] * 9
     assert trainer.finished == stops
 
 

@@ -56,8 +56,8 @@ def _fast(given: Settings, options: Mapping[str, Any], counts: Counts, frozen_ve
         "vocabulary_size": min(len(counts.words), MOST_WORDS)
         if frozen_vectors
         else _worth_a_row(counts.words, counts, MOST_WORDS),
-        "epochs": _clip(400_000 // counts.documents, 8, 30),
-        "patience": 0 if "epochs" in options else 3,
+        "epochs": _clip(250_000 // counts.documents, 5, 30),
+        "patience": 0 if "epochs" in options else _clip(30_000 // counts.documents, 2, 10),
         "batch_size": batch_size,
         "learning_rate": 2e-3,
         "validation_size": _clip(counts.documents // 20, 200, 1_500),
