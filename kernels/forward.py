@@ -4,7 +4,7 @@ import triton.language as tl
 
 from tae_fast.kernels.layout import count_parts, divide, locate, rows_of
 from tae_fast.kernels.pooling import LOWEST, partial_softmax, pool, store_output
-from tae_fast.kernels.primitives import arrives_last, kernel, load_wide, sum_parts, wide_zeros
+from tae_fast.kernels.primitives import arrives_last, holding, kernel, load_wide, sum_parts, wide_zeros
 from tae_fast.kernels.scoring import score
 
 
@@ -18,7 +18,7 @@ def forward_kernel(
     gate_up_ptr: tl.tensor,  # [C, G]
     scores_ptr: tl.tensor,  # [R, N] scratch, written at real rows
     partials_ptr: tl.tensor,  # [slots, 3, N] scratch
-    tickets_ptr: tl.tensor,  # [B]: zeros for the documents that are pooled here
+    tickets_ptr: tl.tensor,  # [B], int32: zeros for the documents that are pooled here
     attention_ptr: tl.tensor,  # [T, N] out
     summary_ptr: tl.tensor,  # [B, C] out
     output_ptr: tl.tensor,  # [B, D] out
@@ -62,8 +62,8 @@ def forward_kernel(
 
     if length > longest:  # alike in all of the document's programs, so none takes this ticket before the next launch
         if (tile == 0) & (group == 0):
-            tl.store(tickets_ptr + document, 0)
-    elif arrives_last(tickets_ptr + document, tiles * groups):
+            tl.store(holding(tickets_ptr, tl.int32) + document, 0)
+    elif arrives_last(holding(tickets_ptr, tl.int32) + document, tiles * groups):
         pooled = pool(
             values_ptr, real_ptr, offsets_ptr, index_ptr, gate_down_ptr, gate_up_ptr, scores_ptr, partials_ptr,
             attention_ptr, summary_ptr, document, start, length, 0, length, row_count, plan,
@@ -104,7 +104,7 @@ def spread_pooling_kernel(
     )  # fmt: skip
     features = tl.arange(0, plan.padded_width)
     tl.store(pooled_ptr + slot.to(tl.int64) * plan.width + features, pooled, features < plan.width)
-    if arrives_last(tickets_ptr + document, parts):
+    if arrives_last(holding(tickets_ptr, tl.int32) + document, parts):
         pooled_ptr += (slot - part).to(tl.int64) * plan.width
         whole = sum_parts(pooled_ptr, parts, plan.width, plan.width, plan.padded_width, plan.token_rows)
         store_output(whole, gate_down_ptr, gate_up_ptr, summary_ptr, output_ptr, document, plan)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tae_fast import tokens as host
-from tae_fast.kernels.primitives import kernel
+from tae_fast.kernels.primitives import holding, kernel
 
 BAD_START = tl.constexpr(host.BAD_START)
 BAD_ORDER = tl.constexpr(host.BAD_ORDER)
@@ -25,7 +25,7 @@ PROBES = tl.constexpr(32)  # of one step of the search: one for each thread of a
 
 @kernel
 def prepare_kernel(
-    tickets_ptr: tl.tensor,  # [B] out
+    tickets_ptr: tl.tensor,  # [B] out, int32
     offsets_ptr: tl.tensor,  # [B + 1] or None
     index_ptr: tl.tensor,  # [T] or None
     documents: tl.tensor,
@@ -38,7 +38,7 @@ def prepare_kernel(
     """
     places = tl.program_id(0).to(tl.int64) * CHECK_SPAN + tl.arange(0, CHECK_SPAN)
     live = places < documents
-    tl.store(tickets_ptr + places, 0, live)
+    tl.store(holding(tickets_ptr, tl.int32) + places, 0, live)
     if offsets_ptr is not None:
         falls = tl.load(offsets_ptr + places, live, other=0) > tl.load(offsets_ptr + places + 1, live, other=0)
         if tl.program_id(0) == 0:
@@ -120,7 +120,8 @@ def rows_of(
 @triton.jit
 def documents_of(owners_ptr: tl.tensor, tokens: tl.tensor, live: tl.tensor, documents: tl.tensor) -> tl.tensor:
     """From the list that an earlier launch wrote. Bad offsets could have left gaps in it."""
-    return tl.minimum(tl.maximum(tl.load(owners_ptr + tokens, live, other=0), 0), documents - 1).to(tl.int64)
+    owners = tl.load(holding(owners_ptr, tl.int32) + tokens, live, other=0)
+    return tl.minimum(tl.maximum(owners, 0), documents - 1).to(tl.int64)
 
 
 @triton.jit

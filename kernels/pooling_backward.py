@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tae_fast.kernels.gate import excite_backward
 from tae_fast.kernels.layout import divide, locate, real_tokens, rows_of
-from tae_fast.kernels.primitives import kernel, load_rows, load_wide, steps, sum_parts
+from tae_fast.kernels.primitives import holding, kernel, load_rows, load_wide, steps, sum_parts
 
 
 @kernel
@@ -78,7 +78,7 @@ def alignment_kernel(
             of_means += attention * means[:, None]
         if grad_attention_ptr is not None:
             of_upstream += attention * load_rows(grad_attention_ptr, tokens, real, plan.topics, plan.padded_topics)
-    partial_ptrs = partials_ptr + slot.to(tl.int64) * 4 * plan.topics + topics
+    partial_ptrs = holding(partials_ptr, tl.float64) + slot.to(tl.int64) * 4 * plan.topics + topics
     tl.store(partial_ptrs, tl.sum(mass, 0), topics < plan.topics)
     tl.store(partial_ptrs + plan.topics, tl.sum(of_alignments, 0), topics < plan.topics)
     if not plan.feature_gate:
@@ -128,7 +128,7 @@ def softmax_backward_kernel(
     wide: tl.constexpr = attention_ptr.dtype.element_ty
     topics = tl.arange(0, plan.padded_topics)
     live = topics < plan.topics
-    partials_ptr += (slot - part).to(tl.int64) * 4 * plan.topics
+    partials_ptr = holding(partials_ptr, tl.float64) + (slot - part).to(tl.int64) * 4 * plan.topics
     mass = sum_parts(partials_ptr, parts, 4 * plan.topics, plan.topics, plan.padded_topics, plan.partial_rows)
     mass = tl.where(mass == 0, 1, mass)  # a document without a real token
     expected, rest = _expected(partials_ptr + plan.topics, parts, mass, wide, plan)
@@ -165,4 +165,4 @@ def softmax_backward_kernel(
             tl.store(shares_ptr + 2 * tokens + 1, tl.sum(attention * grad_summary[None, :], 1) / plan.width, real)
             attention *= gate[None, :]
         tl.store(shares_ptr + 2 * tokens, tl.sum(attention, 1), real)
-        tl.store(owners_ptr + tokens, document, real)
+        tl.store(holding(owners_ptr, tl.int32) + tokens, document, real)

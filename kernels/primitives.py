@@ -49,6 +49,12 @@ def load_rows(
 
 
 @triton.jit
+def holding(scratch_ptr: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Scratch is cut from one wide buffer, whatever it is to hold."""
+    return scratch_ptr.to(tl.pointer_type(dtype))
+
+
+@triton.jit
 def arrives_last(ticket_ptr: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """True in one of the `programs` that share a ticket, which then sees all that the others stored before the call."""
     # One thread takes the ticket for its program. The barrier puts every thread's stores before that thread's release.

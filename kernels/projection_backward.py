@@ -1,25 +1,27 @@
 """The two products with the keys' gradient, for the chunk of rows `start` to `stop`.
 
-W3 is taken as [K, D] for either kind of weights. Neither kernel reads a row that is not real, which may hold NaN.
+W3 is taken as [K, D] for either kind of weights. Neither product reads a row that is not real, which may hold NaN.
 """
 
+import triton
 import triton.language as tl
 
 from tae_fast.kernels.layout import documents_of, real_extent, real_tokens
 from tae_fast.kernels.primitives import add_product, kernel, load_wide, steps, store_or_add, wide_zeros
 
-PRODUCT_SPAN = tl.constexpr(256)  # the rows that are dealt to a program of `grad_key_weight_kernel` at a time
+PRODUCT_SPAN = tl.constexpr(256)  # the rows that are dealt to a program of dK^T H at a time
 
 
-@kernel
-def grad_values_kernel(
-    grad_values_ptr: tl.tensor,  # [R, D] out. Without tensor cores it comes holding dK W3.
-    real_ptr: tl.tensor,  # [R] or None
-    key_weight_ptr: tl.tensor,  # [K, D]
-    grad_keys_ptr: tl.tensor,  # [stop - start, K]
-    directions_ptr: tl.tensor,  # [B, D]; but for indexed input the pooling's part itself, [R, D]
-    shares_ptr: tl.tensor,  # [R, 2], or None for indexed input
-    owners_ptr: tl.tensor,  # [R], likewise
+@triton.jit
+def _grad_values(
+    grad_keys_ptr: tl.tensor,
+    real_ptr: tl.tensor,
+    key_weight_ptr: tl.tensor,
+    directions_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
+    grad_values_ptr: tl.tensor,
+    program: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     documents: tl.tensor,
@@ -27,8 +29,8 @@ def grad_values_kernel(
 ) -> None:
     """dH = dK W3 plus the pooling's part, and exactly 0 where a row is not real. A program for each [BM, BM] of it."""
     blocks: tl.constexpr = (plan.width - 1) // plan.block + 1
-    places = (tl.program_id(0) // blocks).to(tl.int64) * plan.block + tl.arange(0, plan.block)
-    features = tl.program_id(0) % blocks * plan.block + tl.arange(0, plan.block)[None, :]
+    places = (program // blocks).to(tl.int64) * plan.block + tl.arange(0, plan.block)
+    features = program % blocks * plan.block + tl.arange(0, plan.block)[None, :]
     rows, live = start + places, features < plan.width
     real = real_tokens(real_ptr, rows, rows < stop)
     grad_value_ptrs = grad_values_ptr + rows[:, None] * plan.width + features
@@ -61,12 +63,14 @@ def grad_values_kernel(
     tl.store(grad_value_ptrs, grad_values, (rows[:, None] < stop) & live)
 
 
-@kernel
-def grad_key_weight_kernel(
-    values_ptr: tl.tensor,  # [R, D]
-    real_ptr: tl.tensor,  # [R] or None
-    grad_keys_ptr: tl.tensor,  # [stop - start, K]
-    partials_ptr: tl.tensor,  # [parts, K, D]: set by the first chunk and added to by the others
+@triton.jit
+def _grad_key_weight(
+    grad_keys_ptr: tl.tensor,
+    real_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    program: tl.tensor,
+    programs: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     plan: tl.constexpr,
@@ -74,8 +78,7 @@ def grad_key_weight_kernel(
     """dW3 = dK^T H, summed in float32. A program for each part of the rows and [BM, BM] of the result."""
     across: tl.constexpr = (plan.width - 1) // plan.block + 1
     blocks: tl.constexpr = across * ((plan.key_dim - 1) // plan.block + 1)
-    program = tl.program_id(0)
-    part, parts = (program // blocks).to(tl.int64), tl.num_programs(0) // blocks
+    part, parts = (program // blocks).to(tl.int64), programs // blocks
     columns = program % blocks // across * plan.block + tl.arange(0, plan.block)[:, None]
     features = program % across * plan.block + tl.arange(0, plan.block)[None, :]
 
@@ -93,3 +96,32 @@ def grad_key_weight_kernel(
             total = add_product(total, grad_keys, values, plan)
     pointers = partials_ptr + (part * plan.key_dim + columns) * plan.width + features
     store_or_add(pointers, total, (columns < plan.key_dim) & (features < plan.width), start > 0)
+
+
+@kernel
+def projection_backward_kernel(
+    grad_keys_ptr: tl.tensor,  # [stop - start, K]
+    real_ptr: tl.tensor,  # [R] or None
+    values_ptr: tl.tensor,  # [R, D]
+    key_weight_ptr: tl.tensor,  # [K, D]
+    directions_ptr: tl.tensor,  # [B, D]; but for indexed input the pooling's part of dH itself, [R, D]
+    shares_ptr: tl.tensor,  # [R, 2], or None for indexed input
+    owners_ptr: tl.tensor,  # [R], likewise
+    grad_values_ptr: tl.tensor,  # [R, D] out, or None. Without tensor cores it comes holding torch's dK W3.
+    partials_ptr: tl.tensor,  # [parts, K, D] of dW3, or None: set by the first chunk and added to by the others
+    start: tl.tensor,
+    stop: tl.tensor,
+    documents: tl.tensor,
+    split: tl.tensor,  # the programs of dW3. They come first, since they take longest.
+    plan: tl.constexpr,
+) -> None:
+    """The products share a launch, and nothing that either writes."""
+    program = tl.program_id(0)
+    if program < split:
+        if partials_ptr is not None:
+            _grad_key_weight(grad_keys_ptr, real_ptr, values_ptr, partials_ptr, program, split, start, stop, plan)
+    elif grad_values_ptr is not None:
+        _grad_values(
+            grad_keys_ptr, real_ptr, key_weight_ptr, directions_ptr, shares_ptr, owners_ptr, grad_values_ptr,
+            program - split, start, stop, documents, plan,
+        )  # fmt: skip

@@ -28,6 +28,19 @@ def unfactorable(queries_ptr: tl.tensor, columns: tl.tensor, size: tl.constexpr,
 
 
 @triton.jit
+def _load_opaquely(pointers: tl.tensor, live: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """`load_wide`. Where it sees a half type widen, Triton 3.6 shares the narrow values among the threads rather than
+    their exponentials, which every thread then repeats."""
+    dtype: tl.constexpr = pointers.dtype.element_ty
+    if plan.ptx and dtype.primitive_bitwidth == 16:
+        widen: tl.constexpr = "cvt.f32.f16 $0, $1;" if dtype == tl.float16 else "mov.b32 $0, {0, $1};"
+        loaded = tl.inline_asm_elementwise(widen, "=f,h", [tl.load(pointers, live, other=0.0)], tl.float32, True, 1)
+    else:
+        loaded = load_wide(pointers, live)
+    return loaded
+
+
+@triton.jit
 def _load_columns(
     query_rows: tl.tensor,
     key_rows: tl.tensor,
@@ -41,8 +54,8 @@ def _load_columns(
     columns = start + tl.arange(0, plan.pairs)[None, :]
     live = columns < plan.attention_dim
     return (
-        load_wide(query_rows[:, None] + columns, live_topics[:, None] & live),
-        load_wide(key_rows[:, None] + columns, real[:, None] & live),
+        _load_opaquely(query_rows[:, None] + columns, live_topics[:, None] & live, plan),
+        _load_opaquely(key_rows[:, None] + columns, real[:, None] & live, plan),
         load_wide(score_weight_ptr + columns, live),
     )
 

@@ -3,7 +3,16 @@
 import triton.language as tl
 
 from tae_fast.kernels.layout import divide, locate, rows_of
-from tae_fast.kernels.primitives import add_product, arrives_last, kernel, load_rows, load_wide, steps, wide_zeros
+from tae_fast.kernels.primitives import (
+    add_product,
+    arrives_last,
+    holding,
+    kernel,
+    load_rows,
+    load_wide,
+    steps,
+    wide_zeros,
+)
 
 
 @kernel
@@ -95,4 +104,4 @@ def topic_vectors_backward_kernel(
         grad_value_ptrs = grad_values_ptr + tokens[:, None] * plan.width + features
         tl.store(grad_value_ptrs, tl.where(real[:, None], grad_values, 0), inside[:, None] & (features < plan.width))
     if owners_ptr is not None:
-        tl.store(owners_ptr + tokens, document, inside)
+        tl.store(holding(owners_ptr, tl.int32) + tokens, document, inside)

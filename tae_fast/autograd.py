@@ -1,9 +1,9 @@
 """The derivatives of the ops, and one `autograd.Function` for each backend.
 
-Each derivative is attached twice: to the op, for compiled and exported graphs, and to a Function, for `torch.func`.
+Each derivative is attached to the op, for compiled and exported graphs, and to Functions, for eager calls and
+`torch.func`.
 """
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,48 +16,43 @@ from tae_fast.ops import DIFFERENTIABLE, Call, Results, Return
 _UPSTREAM = {f"grad_{name}": name for name in reference.Encoding._fields}  # `Return`'s gradients, and their results
 
 
-def _save(ctx: Any, values: Sequence[Any]) -> None:
-    """Tensors go through autograd's own store, so that its hooks and its checks for in-place changes see them."""
-    ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
-    ctx.settings = [None if isinstance(value, Tensor) else value for value in values]
-
-
-def _saved(ctx: Any) -> list[Any]:
-    pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
-    return [setting if tensor is None else tensor for tensor, setting in pairs]
-
-
 def _save_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    results = Results._make(output)
-    _save(ctx, (*inputs, results.attention, results.summary, results.kept))
-    ctx.mark_non_differentiable(results.kept)
+    """Tensors go through autograd's own store, so that its hooks and its checks for in-place changes see them."""
+    _, attention, summary, _, kept = output
+    ctx.save_for_backward(*inputs[ops.TENSORS], attention, summary, kept)
+    ctx.settings, ctx.unobserved = inputs[ops.SETTINGS], False
+    ctx.mark_non_differentiable(kept)
     ctx.set_materialize_grads(False)
 
 
 def _first_derivative(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
-    grad, found = Results._make(upstream), {}
-    if any(gradient is not None for gradient in upstream):
-        *arguments, attention, summary, kept = _saved(ctx)
-        call = Call._make(arguments)
-        grad_output = grad.output
-        if grad_output is None:
-            grad_output = call.hidden.new_zeros(summary.shape[0], call.hidden.shape[-1])
-        needs: Any = list(Call._make(ctx.needs_input_grad).differentiable)
-        returned = Return(
-            attention, summary, kept, grad_output, grad.attention, grad.summary, grad.topic_vectors, needs
-        )
-        gradients = (_Backward.apply if torch.is_grad_enabled() else ops.encode_backward)(*call, *returned)
-        found = {name: gradient for name, gradient, need in zip(DIFFERENTIABLE, gradients, needs, strict=True) if need}
-    return tuple(map(found.get, Call._fields))
+    grad_output, grad_attention, grad_summary, grad_vectors, _ = upstream
+    arrived = [gradient for gradient in upstream if gradient is not None]
+    if not arrived:
+        return (None,) * len(Call._fields)
+    *tensors, attention, summary, kept = ctx.saved_tensors
+    call, needs = Call(*tensors, *ctx.settings), ops.pick_differentiable(ctx.needs_input_grad)
+    if grad_output is None:
+        grad_output = call.hidden.new_zeros(summary.shape[0], call.hidden.shape[-1])
+    returned = Return(attention, summary, kept, grad_output, grad_attention, grad_summary, grad_vectors, list(needs))
+    recording = torch.is_grad_enabled()
+    if ctx.unobserved and not recording and internals.unobserved(*arrived) and all(map(internals.in_memory, arrived)):
+        gradients = ops.run_backward(call, returned)
+    else:
+        every = (_Backward.apply if recording else ops.encode_backward)(*call, *returned)
+        gradients = [gradient if need else None for gradient, need in zip(every, needs, strict=True)]
+    return ops.place_differentiable((*gradients, None))
 
 
 def _save_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _save(ctx, inputs)
+    ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs])
+    ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
 
 
 def _second_derivative(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
     """Through the plain formula, at its cost in time and memory. It uses nothing that the forward saved."""
-    call, returned = ops.split(_saved(ctx))
+    pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
+    call, returned = ops.split([setting if tensor is None else tensor for tensor, setting in pairs])
     upstream = {name: getattr(returned, name) for name in _UPSTREAM if getattr(returned, name) is not None}
     if not call.with_vectors:
         upstream.pop("grad_topic_vectors", None)
@@ -89,8 +84,8 @@ class _Backward(torch.autograd.Function):
         return ops.encode_backward(*arguments)
 
 
-class FusedTAE(torch.autograd.Function):
-    """`tae_fast::encode` with its hand-written backward. It has no `jvp`, which would break `fullgraph=True`."""
+class _Transformable(torch.autograd.Function):
+    """`FusedTAE` in the form that `torch.func` needs, whose `apply` takes longer."""
 
     generate_vmap_rule = True
     setup_context = staticmethod(_save_forward)
@@ -98,7 +93,22 @@ class FusedTAE(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return ops.encode_cheaply(*arguments)
+        return ops.encode(*arguments)
+
+
+class FusedTAE(torch.autograd.Function):
+    """`tae_fast::encode` with its hand-written backward. It has no `jvp`, which would break `fullgraph=True`."""
+
+    backward = staticmethod(_first_derivative)
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        call = Call(*arguments)
+        unobserved = _unobserved(call)
+        results = ops.run(call) if unobserved else ops.encode(*call)
+        _save_forward(ctx, arguments, results)
+        ctx.unobserved = unobserved
+        return results
 
 
 class TritonTAE(FusedTAE):
@@ -110,10 +120,12 @@ class NativeTAE(FusedTAE):
 
 
 _FUNCTIONS = {"auto": FusedTAE, "triton": TritonTAE, "native": NativeTAE}
-# `apply` asks for this signature on every call, and `inspect` takes a stored one as it is.
-FusedTAE.forward.__signature__ = inspect.signature(FusedTAE.forward)  # type: ignore[attr-defined]
 torch.library.register_autograd(ops.encode, _first_derivative, setup_context=_save_forward, lib=ops.library)
 torch.library.register_autograd(ops.encode_backward, _second_derivative, setup_context=_save_backward, lib=ops.library)
+
+
+def _unobserved(call: Call) -> bool:
+    return internals.unobserved(*call) and not call.hidden.is_meta
 
 
 def encode(call: Call) -> Results:
@@ -121,6 +133,8 @@ def encode(call: Call) -> Results:
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.differentiable)
     if training and not torch.jit.is_tracing():  # a trace must be the same in either grad mode
         call = call._replace(training=True)
-    if internals.inside_transform() or (call.training and not torch.compiler.is_compiling()):
+    if internals.inside_transform():
+        return Results(*_Transformable.apply(*call))
+    if call.training and not torch.compiler.is_compiling():
         return Results(*_FUNCTIONS[call.backend].apply(*call))
-    return Results(*ops.encode_cheaply(*call))
+    return Results(*(ops.run(call) if _unobserved(call) else ops.encode(*call)))

@@ -34,6 +34,11 @@ def unobserved(*arguments: object) -> bool:
     )
 
 
+def in_memory(gradient: Tensor) -> bool:
+    """False for what only the dispatcher can read, such as the gradients of `is_grads_batched=True`."""
+    return torch._C._has_storage(gradient) and not (gradient.is_neg() or gradient._is_zerotensor())
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """None unless autocast is on for this device."""
     if not torch._C._is_any_autocast_enabled() and device.type in ("cpu", "cuda"):

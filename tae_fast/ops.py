@@ -6,13 +6,14 @@ results are the fields of the named tuples below, from which its schema is writt
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from tae_fast import backends, internals
-from tae_fast.backends.interface import Backend, Gradients, Inputs, Needs, Saved, Upstream, accumulation_dtype
+from tae_fast.backends.interface import Backend, Inputs, Needs, Saved, Upstream, accumulation_dtype
 from tae_fast.tokens import Tokens
 
 Result = TypeVar("Result")
@@ -42,12 +43,31 @@ class Call(NamedTuple):
         return self.hidden, self.queries, self.key_weight, self.score_weight, self.gate_down, self.gate_up
 
     def inputs(self) -> Inputs:
-        hidden, *weights = [tensor.contiguous() for tensor in self.differentiable]
-        layout = _contiguous(self.real), _contiguous(self.offsets), _contiguous(self.index)
-        return Inputs._make([Tokens.of(hidden, *layout, self.max_length), *weights, self.feature_gate])
+        tokens = Tokens.of(
+            self.hidden.contiguous(),
+            _contiguous(self.real),
+            _contiguous(self.offsets),
+            _contiguous(self.index),
+            self.max_length,
+        )
+        return Inputs(
+            tokens,
+            self.queries.contiguous(),
+            self.key_weight.contiguous(),
+            self.score_weight.contiguous(),
+            self.gate_down.contiguous(),
+            self.gate_up.contiguous(),
+            self.feature_gate,
+        )
 
 
 DIFFERENTIABLE = ("hidden", "queries", "key_weight", "score_weight", "gate_down", "gate_up")  # in the order of `Needs`
+
+# For anything with an entry for each field of `Call`: its tensors, its settings, and the entries of `DIFFERENTIABLE`.
+TENSORS, SETTINGS = slice(Call._fields.index("max_length")), slice(Call._fields.index("max_length"), None)
+pick_differentiable = itemgetter(*map(Call._fields.index, DIFFERENTIABLE))
+# The reverse. It takes one more entry, for all other fields.
+place_differentiable = itemgetter(*[(*DIFFERENTIABLE, name).index(name) for name in Call._fields])
 
 
 class Results(NamedTuple):
@@ -108,7 +128,9 @@ def _run(call: Call, work: Callable[[Backend], Result]) -> Result:
             'the fused TAE has no forward-mode derivative (jvp, jacfwd, hessian); backend="reference" has one'
         )
     device = call.hidden.device
-    with without_autocast(device):  # it would change the dtype behind a kernel's addresses
+    if internals.autocast_dtype(device) is None:
+        return backends.run(call.backend, device, work)
+    with torch.autocast(device.type, enabled=False):  # it would change the dtype behind a kernel's addresses
         return backends.run(call.backend, device, work)
 
 
@@ -137,8 +159,8 @@ def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.shape if need else 0) for tensor, need in pairs)
 
 
-def _encode(*arguments: Any) -> tuple[Tensor, ...]:
-    call = Call._make(arguments)
+def run(call: Call) -> tuple[Tensor, ...]:
+    """What `encode` does, without torch's dispatcher."""
     inputs = call.inputs()
     if _is_empty(inputs.tokens):
         _run(call, lambda backend: inputs.tokens.check())  # a named backend that cannot run still raises
@@ -154,16 +176,16 @@ def _encode(*arguments: Any) -> tuple[Tensor, ...]:
     return _run(call, work)
 
 
-def _encode_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    call, returned = split(arguments)
-    inputs, needs = call.inputs(), Needs._make(returned.needs)
+def run_backward(call: Call, returned: Return) -> Sequence[Tensor | None]:
+    """The gradients for `encode_backward`. Autograd narrows those that are wide, and drops those not needed."""
+    inputs, needs = call.inputs(), Needs(*returned.needs)
     if _is_empty(inputs.tokens):
-        return tuple(gradient.zero_() for gradient in _empty_gradients(*arguments))
+        return [torch.zeros_like(tensor, memory_format=torch.contiguous_format) for tensor in call.differentiable]
 
     def by_token(tensor: Tensor) -> Tensor:
         return tensor.contiguous().flatten(0, -2)
 
-    def work(backend: Backend) -> Gradients:
+    def work(backend: Backend) -> Sequence[Tensor | None]:
         saved = Saved(by_token(returned.attention), returned.summary.contiguous(), returned.kept.contiguous())
         if not (inputs.per_topic or call.training):  # the forward was traced or mapped as if no backward would follow
             _, saved = backend.forward(inputs, True)
@@ -175,24 +197,19 @@ def _encode_backward(*arguments: Any) -> tuple[Tensor, ...]:
             )
             grad_attention = through_vectors if grad_attention is None else through_vectors.add_(grad_attention)
         upstream = Upstream(returned.grad_output.contiguous(), grad_attention, _contiguous(returned.grad_summary))
-        gradients = backend.backward(inputs, saved, upstream, needs)
-        if needs.values and gradients.values is not None:
-            values = gradients.values if direct is None else gradients.values.add_(direct)
-            gradients = gradients._replace(values=values.view(call.hidden.shape))
-        return gradients
+        values, *others = backend.backward(inputs, saved, upstream, needs)
+        if not needs.values or values is None:
+            return None, *others
+        return (values if direct is None else values.add_(direct)).view_as(call.hidden), *others
 
-    gradients: Sequence[Any] = _run(call, work)
-    hidden = call.hidden
-    return tuple(
-        gradient.to(hidden.dtype) if need else hidden.new_empty(0)
-        for gradient, need in zip(gradients, needs, strict=True)
-    )
+    return _run(call, work)
 
 
-def encode_cheaply(*arguments: Any) -> tuple[Tensor, ...]:
-    """`encode` where autograd records nothing, without the dispatcher if nobody could tell."""
-    hidden, *_ = arguments
-    return (_encode if internals.unobserved(*arguments) and not hidden.is_meta else encode)(*arguments)
+def _encode_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    call, returned = split(arguments)
+    gradients: Sequence[Any] = run_backward(call, returned)
+    pairs = zip(gradients, returned.needs, strict=True)
+    return tuple(gradient.to(call.hidden.dtype) if need else call.hidden.new_empty(0) for gradient, need in pairs)
 
 
 def _map_by_loop(op: Callable[..., Any], size: int, dims: Sequence[Any], arguments: Sequence[Any]) -> Any:
@@ -225,7 +242,7 @@ def _map_encode_backward(info: Any, dims: Sequence[Any], *arguments: Any) -> Any
     return _map_by_loop(encode_backward, info.batch_size, dims, arguments)
 
 
-library.impl("encode", _encode, "CompositeExplicitAutograd")
+library.impl("encode", lambda *arguments: run(Call(*arguments)), "CompositeExplicitAutograd")
 library.impl("encode_backward", _encode_backward, "CompositeExplicitAutograd")
 torch.library.register_fake(encode, lambda *arguments: tuple(_empty_results(*arguments)), lib=library)
 torch.library.register_fake(encode_backward, _empty_gradients, lib=library)

@@ -59,6 +59,7 @@ def break_triton(monkeypatch, error):
 
     for kind in triton.JITFunction, InterpretedFunction:
         monkeypatch.setattr(kind, "run", broken(kind.run))
+    monkeypatch.setattr(triton_runtime, "_compiled", {})  # kernels that have run would go past `run`
     if not ON_GPU:
         monkeypatch.setattr(triton_runtime, "INTERPRETED", False)
         monkeypatch.setattr(triton_runtime, "hardware", lambda device: "interpreter")

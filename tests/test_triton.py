@@ -6,6 +6,7 @@ The interpreter usually takes long steps, which leave a small problem in one til
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,15 +14,20 @@ import pytest
 import torch
 
 import targets
-from problems import assert_accurate, assert_identical, both_weightings, every_architecture, make_problem
-from tae_fast import BackendUnavailable
+from problems import EXTRAS, assert_accurate, assert_identical, both_weightings, make_layer, make_problem
+from tae_fast import BackendUnavailable, backends
+from tae_fast.tokens import Tokens
 
 triton = pytest.importorskip("triton")
 
 from triton.runtime.errors import OutOfResources, PTXASError  # noqa: E402
 
-from tae_fast.backends import triton as backend  # noqa: E402
+import triton_interpreter  # noqa: E402
 from tae_fast.backends import triton_runtime as runtime  # noqa: E402
+from tae_fast.backends import triton_sizes  # noqa: E402
+from tae_fast.kernels import plan  # noqa: E402
+
+SHARED, PER_TOPIC = {"gate": "topic"}, {"gate": "feature", "per_topic": True}
 
 
 @pytest.fixture(params=[target for target in targets.GPU_CODE if target.module == "triton"], ids=str)
@@ -34,13 +40,38 @@ def tiled(request, monkeypatch, poison):
 
 
 @pytest.fixture
+def retile(monkeypatch):
+    def change(**sizes):
+        for hardware, tiles in plan.TILES.items():
+            monkeypatch.setitem(plan.TILES, hardware, tiles._replace(**sizes))
+
+    return change
+
+
+@pytest.fixture(params=["torch multiplies", "kernels multiply"])
+def dtype(request, tiled, monkeypatch, retile):
+    """The interpreter takes the kernels' own products in float32 too, where the tolerance hides less."""
+    retile(block=64)
+    if request.param == "torch multiplies":
+        return torch.float32
+    if not tiled.simulated:
+        return torch.float16
+    monkeypatch.setattr(
+        triton_sizes,
+        "make_plan",
+        lambda hardware, tiles, itemsize, *sizes: plan.make_plan(hardware, tiles, 2, *sizes),
+    )
+    return torch.float32
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """The name and the number of programs of each launch."""
     record, launch = [], runtime.launch
 
-    def recorded(kernel, programs, *arguments, **options):
+    def recorded(kernel, programs, *arguments):
         record.append((kernel.__name__.removesuffix("_kernel"), programs))
-        launch(kernel, programs, *arguments, **options)
+        launch(kernel, programs, *arguments)
 
     monkeypatch.setattr(runtime, "launch", recorded)
     return record
@@ -57,80 +88,117 @@ def with_gap(problem, start, stop):
     return problem
 
 
-@every_architecture
-def test_documents_of_several_tiles(tiled, launches, architecture):
-    """The first tile is all padding, the last is ragged, and dK^T H is split over the tokens."""
-    problem = make_problem(tiled, architecture, length=135, topics=2, mask="holes")
+def with_lengths(target, architecture, lengths, **options):
+    problem = make_problem(target, architecture, batch=len(lengths), length=max(lengths), topics=2, **options)
+    problem.mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(target.device)
+    return problem
+
+
+@both_weightings
+def test_documents_of_several_tiles(tiled, launches, architecture, dtype):
+    """The first tile is all padding, the last is ragged, and dK^T H is split over the rows."""
+    problem = make_problem(tiled, architecture, length=135, topics=2, mask="holes", dtype=dtype)
     problem.mask[1, :100] = False
     found = assert_accurate(with_gap(problem, 0, 70), tiled)
     assert not found["hidden"][~problem.mask].any()
-    assert dict(launches)["alignment"] == 6 and dict(launches)["grad_key_weight"] == 2
+    assert dict(launches)["alignment"] == 6
+
+
+@pytest.mark.parametrize("architecture, topics", [(SHARED, 35), (PER_TOPIC, 2)], ids=["shared", "per_topic"])
+def test_sizes_of_several_blocks(tiled, architecture, topics, dtype):
+    sizes = {"batch": 1, "length": 3, "topics": topics, "attention_dim": 70, "width": 67, "dtype": dtype}
+    assert_accurate(make_problem(tiled, architecture, **sizes, mask="none"), tiled)
+
+
+@pytest.mark.launches_nothing  # of the forward
+def test_topic_vectors_of_several_blocks_and_parts(tiled, retile):
+    retile(span=2, group=16)
+    sizes = {"batch": 2, "length": 270, "topics": 17, "width": 67}
+    problem = make_problem(tiled, SHARED, **sizes, mask="holes")
+    attention = torch.rand(2, 270, 17, device=tiled.device) * problem.mask[:, :, None]
+    hidden = problem.tensors["hidden"]
+    tokens = Tokens.of(hidden.masked_fill(~problem.mask[:, :, None], torch.nan), problem.mask, None, None, None)
+    found = backends.load("triton", hidden.device).topic_vectors(tokens, attention.flatten(0, 1))
+    torch.testing.assert_close(found, (attention.double().mT @ hidden.double()).float(), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [100, 1e-4], ids=["large", "small"])
+def test_a_last_block_of_columns_can_choose_the_plain_tanh(tiled, scale):
+    problem = make_problem(tiled, SHARED, batch=1, length=4, attention_dim=258, mask="none")
+    for name in "query_weight", "key_weight":
+        problem.tensors[name][257] *= scale
+    problem.tensors["score_weight"][257] /= min(scale, 1)
+    assert_accurate(problem, tiled, wanted=("score_weight",))
 
 
 @pytest.mark.parametrize(
-    "architecture, sizes",
-    [
-        ({"gate": "topic"}, {"topics": 35, "attention_dim": 70, "width": 67}),
-        ({"gate": "feature", "per_topic": True}, {"topics": 2, "attention_dim": 70, "width": 67}),
-        ({"gate": "feature"}, {"topics": 2, "width": 1030, "length": 11}),
-    ],
-    ids=["shared", "per_topic", "wide"],
+    "layout, hint, spread",
+    [("padded", None, True), ("packed", None, True), ("packed", 2, False), ("indexed", 2**40, True)],
 )
-def test_sizes_of_several_blocks(tiled, architecture, sizes):
-    assert_accurate(make_problem(tiled, architecture, **{"length": 3} | sizes, batch=1, mask="none"), tiled)
+def test_a_long_document_is_pooled_by_several_programs(tiled, launches, retile, layout, hint, spread):
+    """Its parts are longer than a slot, so some of its slots are left over."""
+    retile(longest_of_few=40, most_parts=2)
+    problem = with_lengths(tiled, PER_TOPIC if hint else SHARED, [33, 131], layout=layout, rows=5)
+    assert_accurate(replace(problem, max_length=hint), tiled, wanted=("gate_down", "gate_up"))
+    assert ("spread_pooling" in names(launches)) == spread
 
 
-def test_groups_of_topics_take_their_own_paths(tiled):
-    problem = make_problem(tiled, {"gate": "topic"}, batch=1, length=4, topics=34, mask="none")
-    problem.tensors["topics"][33] *= 100
-    queries = problem.tensors["topics"] @ problem.tensors["query_weight"].T
-    assert queries[:32].abs().max() < 20 < queries[32:].abs().max()
-    assert_accurate(problem, tiled)
+@pytest.mark.parametrize("documents, expected", [(1, ["forward", "spread_pooling"]), (2, ["prepare", "forward"])])
+def test_pooling_is_spread_when_documents_are_few(tiled, launches, retile, documents, expected):
+    retile(few_documents=2, longest_of_few=8)
+    assert_accurate(make_problem(tiled, SHARED, batch=documents), tiled, wanted=())
+    assert names(launches) == expected
 
 
-@both_weightings
-def test_long_documents_are_pooled_by_several_programs(tiled, launches, monkeypatch, architecture):
-    monkeypatch.setattr(backend, "LONG_DOCUMENT", 100)
-    monkeypatch.setattr(backend, "DOCUMENT_PARTS", 2)
-    problem = with_gap(make_problem(tiled, architecture, length=131, topics=2, mask="holes"), 60, 131)
-    assert_accurate(problem, tiled, wanted=("gate_down", "gate_up"))
-    assert launches[1] == ("long_pooling", 4)
-
-
-def test_the_softmax_merges_more_tiles_than_a_step_takes(tiled):
-    problem = make_problem(tiled, {"gate": "topic"}, batch=1, length=70, topics=257, mask="holes")
-    assert backend.make_plan("amd", 4, 12, 257, 10, 4, False, False, False).partial_rows == 2  # against 3 tiles
+def test_the_search_for_a_document_takes_several_steps(tiled):
+    problem = with_lengths(tiled, {"gate": "feature"}, [0, 1, 2] * 11 + [33, 1], layout="packed")
     assert_accurate(problem, tiled, wanted=())
 
 
-def test_a_program_takes_several_spans_of_tokens(tiled, launches, monkeypatch):
-    monkeypatch.setattr(backend, "SWEEP_PARTS", 2)
-    monkeypatch.setattr(backend, "PRODUCT_WARPS", 1)
-    problem = with_gap(make_problem(tiled, {"gate": "topic"}, batch=1, length=290, mask="holes"), 9, 250)
-    assert_accurate(problem, tiled)
-    assert dict(launches)["shared_backward"] == 2 and dict(launches)["grad_key_weight"] == 1
+def test_the_softmax_merges_more_tiles_than_a_step_takes(tiled):
+    problem = make_problem(tiled, SHARED, batch=1, length=70, topics=257, mask="holes")
+    assert plan.make_plan("amd", plan.TILES["amd"], 4, 12, 257).partial_rows == 2  # against 3 tiles
+    assert_accurate(problem, tiled, wanted=())
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
-def test_the_backward_in_chunks(tiled, launches, monkeypatch, dtype):
+def test_a_program_takes_several_spans_of_rows(tiled, launches, retile, dtype):
+    retile(sweep_parts=2, split_warps=1)
+    problem = make_problem(tiled, SHARED, batch=1, length=290, mask="holes", dtype=dtype)
+    assert_accurate(with_gap(problem, 9, 250), tiled, wanted=("key_weight", "topics"))
+    assert dict(launches)["shared_backward"] == 2 and dict(launches).get("projection_backward", 1) == 1
+
+
+def test_chunks(tiled, launches, retile, dtype):
     """The first chunk is all padding, the second ends inside a document and the last is short."""
-    monkeypatch.setattr(backend, "CHUNK_BYTES", 1)
-    tile = 256 // dtype.itemsize
-    sizes = {"length": tile + 9, "topics": 2, "dtype": dtype, "mask": "holes"}
-    problem = with_gap(make_problem(tiled, {"gate": "feature", "per_topic": True}, **sizes), 0, tile)
-    assert_accurate(problem, tiled)
-    assert names(launches).count("per_topic_backward") == 3
+    retile(chunk_bytes=1, block=32)
+    problem = make_problem(tiled, PER_TOPIC, length=41, topics=2, dtype=dtype, mask="holes")
+    assert_accurate(with_gap(problem, 0, 32), tiled)
+    assert names(launches).count("per_topic_backward") >= 3
 
 
-@both_weightings
-def test_the_order_of_arrival_changes_no_bit(tiled, monkeypatch, architecture):
-    """The interpreter runs programs in order, so the last tile would always be the one that pools."""
+def frequent_rows(target, retile):
+    """Two rows in succession are divided among programs, one into parts longer than a slot."""
+    retile(span=4, most_parts=3, longest_of_few=8)
+    problem = with_lengths(target, SHARED, [7, 15], layout="indexed", rows=4, extras=EXTRAS)
+    problem.index[problem.mask] = torch.tensor([0] * 3 + [1] * 5 + [3] * 14)[torch.randperm(22)].to(target.device)
+    return problem
+
+
+def test_frequent_rows_are_summed_by_several_programs(tiled, retile):
+    assert not assert_accurate(frequent_rows(tiled, retile), tiled)["hidden"][2].any()
+
+
+@pytest.mark.parametrize("layout", ["padded", "indexed"])
+def test_the_order_of_arrival_changes_no_bit(tiled, monkeypatch, retile, layout):
+    """The interpreter runs programs in order, so the last part would always be the one that adds up."""
     if not tiled.simulated:
         pytest.skip("a GPU chooses its own order")
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    problem = make_problem(tiled, architecture, batch=1, length=70, topics=2, mask="holes")
-    problem.mask[0, 5:60] = False
+    if layout == "padded":
+        problem = with_gap(make_problem(tiled, PER_TOPIC, batch=1, length=70, topics=2, mask="holes"), 5, 60)
+    else:
+        problem = replace(frequent_rows(tiled, retile), extras={})
     in_order = problem.run("triton")
     start = builder.set_grid_idx
     monkeypatch.setattr(builder, "set_grid_idx", lambda x, y, z: start(builder.grid_dim[0] - 1 - x, y, z))
@@ -138,18 +206,50 @@ def test_the_order_of_arrival_changes_no_bit(tiled, monkeypatch, architecture):
 
 
 @pytest.mark.parametrize(
-    "wanted, backward",
+    "offsets, index",
+    [([3, -(2**40), 2**40, 1], None), ([0, 9, 2, 2**30], [0, -1, 2**32, 5, 1, 2, 3, 4, 2**62]), ([7, 8], None)],
+    ids=["wild", "indexed", "gaps"],
+)
+def test_bad_positions_become_no_address_even_unchecked(tiled, monkeypatch, retile, offsets, index):
+    """With the asserts taken out, every load and store of a whole step lies within a tensor of its launch."""
+    if not tiled.simulated:
+        pytest.skip("it watches the interpreter's memory accesses")
+    retile(span=4, tile=4, longest_of_few=4)
+    launch = runtime.launch
+
+    def unchecked(kernel, programs, pointers, *rest):
+        pointers = (pointers[0], None, None) if kernel.__name__ == "prepare_kernel" else pointers
+        with triton_interpreter.confined_to(pointers) as accesses:
+            launch(kernel, programs, pointers, *rest)
+        watched.extend(accesses)
+
+    watched = []
+    monkeypatch.setattr(runtime, "launch", unchecked)
+    layer, _ = make_layer(tiled, SHARED)
+    hidden = torch.randn(5 if index else 9, 12, requires_grad=True)
+    layer.topic_vectors(hidden, offsets=torch.tensor(offsets), index=index and torch.tensor(index)).sum().backward()
+    assert watched
+
+
+@pytest.mark.parametrize(
+    "wanted, behind_the_scores",
     [
-        ((), []),
-        (("gate_up",), ["alignment", "softmax_backward", "reduction"]),
-        (("topics",), ["alignment", "softmax_backward", "shared_backward", "reduction"]),
-        (("hidden",), ["alignment", "softmax_backward", "shared_backward", "grad_hidden"]),
-        (("key_weight",), ["alignment", "softmax_backward", "shared_backward", "grad_key_weight", "reduction"]),
+        (("gate_up",), ["reduction"]),
+        (("topics",), ["shared_backward", "reduction"]),
+        (("hidden",), ["shared_backward", "projection_backward"]),
+        (("key_weight",), ["shared_backward"]),
     ],
 )
-def test_only_what_is_wanted_is_launched(tiled, launches, wanted, backward):
-    make_problem(tiled, {"gate": "topic"}).run("triton", wanted)
-    assert names(launches) == ["forward", *backward]
+def test_only_what_is_wanted_is_launched(tiled, launches, wanted, behind_the_scores):
+    make_problem(tiled, SHARED).run("triton", wanted)
+    assert names(launches) == ["prepare", "forward", "alignment", "softmax_backward", *behind_the_scores]
+
+
+def test_a_half_type_without_tensor_cores_is_multiplied_by_torch(tiled, monkeypatch):
+    """As on sm_75."""
+    make_plan = plan.make_plan
+    monkeypatch.setattr(triton_sizes, "make_plan", lambda *sizes: make_plan(*sizes)._replace(tensor_cores=False))
+    assert_accurate(with_gap(make_problem(tiled, PER_TOPIC, dtype=torch.float16), 0, 1), tiled)
 
 
 def _fail(error, *arguments, **options):
@@ -158,7 +258,7 @@ def _fail(error, *arguments, **options):
 
 def launch_failing_with(error, monkeypatch):
     monkeypatch.setattr(runtime, "INTERPRETED", False)
-    runtime.launch(SimpleNamespace(run=partial(_fail, error)), 1, warps=4)
+    runtime.launch(SimpleNamespace(fn=None, run=partial(_fail, error)), 1, (torch.ones(1),), (1,), None, 4)
 
 
 @pytest.mark.parametrize(

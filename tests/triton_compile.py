@@ -4,7 +4,7 @@ Triton's driver is replaced by one that only names a target, and each launch bec
 specialisation and options as on a GPU, and so the same entry in Triton's cache. It needs a process without
 TRITON_INTERPRET. As a script it reads a line of JSON for each `Case`:
 
-    python tests/triton_compile.py describe    answers each with a line: the `describe` of each launch, or the error
+    python tests/triton_compile.py describe    answers each with a line: facts of each launch, or the error
     python tests/triton_compile.py count       prints how many kernels they need together, and compiles none
     python tests/triton_compile.py warm JOBS   compiles those into Triton's cache, each once, in JOBS processes
 """
@@ -141,7 +141,8 @@ def distinct_launches(cases):
         for launch in forward + backward:
             kernel, _, pointers, numbers, *options = launch
             dtypes = [None if tensor is None else tensor.dtype for tensor in pointers]
-            found[case.target, kernel.fn, *dtypes, *[number < 2**31 for number in numbers], *options] = case, launch
+            key = case.target, kernel.fn, *dtypes, *[number < 2**31 for number in numbers], *options
+            found[key] = case, launch
     return list(found.values())
 
 
@@ -154,6 +155,7 @@ def dump(kernel, option):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
 
 
+@cache
 def innermost_loops(kernel):
     """The instructions, by opcode, between each backward branch and its target, unless another lies between them."""
     sass = dump(kernel, "--dump-sass")
@@ -174,6 +176,7 @@ def describe(kernel):
     facts = {
         "name": kernel.name,
         "hash": kernel.hash,
+        "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
         "tensor_cores": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|v_mfma)[\w.]*", assembly))),
         "asserts": "__assertfail" in assembly,
@@ -181,8 +184,35 @@ def describe(kernel):
     }
     if "ptx" in kernel.asm:
         usage = dict(re.findall(r"(\w+):(\d+)", dump(kernel, "--dump-resource-usage")))
-        facts |= {"registers": int(usage["REG"]), "stack": int(usage["STACK"]), "loops": innermost_loops(kernel)}
+        facts |= {"registers": int(usage["REG"]), "stack": int(usage["STACK"])}
     return facts
+
+
+def tanh_costs(kernel, plan):
+    """Instructions for each term, and the special-function ones among them, in the two loops of a shared scoring.
+
+    The loops are told by their special-function instructions. ptxas may unroll, and then a loop is not found.
+    """
+    sweep = kernel.name == "shared_backward_kernel"
+    tile = plan.sweep_tokens * plan.sweep_columns if sweep else plan.tile * plan.pairs
+    terms = plan.group * tile // (32 * kernel.metadata.num_warps)  # of a thread in a step of the plain loop
+    costs = {}
+    for loop in innermost_loops(kernel):
+        special = sum(number for opcode, number in loop.items() if opcode.startswith("MUFU"))
+        if terms in (loop["MUFU.TANH"], loop["MUFU.EX2"]):
+            costs["plain"] = loop.total() / terms, special / terms
+        elif loop["MUFU.RCP"] == terms:
+            shared = terms if sweep else 2 * terms  # in the forward, two terms share a division
+            costs["factored"] = loop.total() / shared, special / shared
+    return costs
+
+
+def describe_launch(case, launch):
+    kernel, (_, _, _, _, plan, *_) = compile_launch(case, launch), launch
+    scoring = "row_scores_kernel" if case.layout == "indexed" else "forward_kernel"
+    if "ptx" in kernel.asm and not case.per_topic and kernel.name in (scoring, "shared_backward_kernel"):
+        return describe(kernel) | {"tanh": tanh_costs(kernel, plan)}
+    return describe(kernel)
 
 
 def answer_each(lines):
@@ -191,7 +221,7 @@ def answer_each(lines):
         try:
             case = Case(**json.loads(line))
             forward, backward = launches_of(case)
-            answer = [describe(compile_launch(case, launch)) for launch in forward + backward]
+            answer = [describe_launch(case, launch) for launch in forward + backward]
         except Exception:
             answer = traceback.format_exc()
         print(json.dumps(answer), file=answers, flush=True)

@@ -4,7 +4,8 @@ Triton's own binder, loader and C launcher run as on a GPU, on CPU tensors. It n
 TRITON_INTERPRET.
 
     python tests/triton_host.py check   compares what reaches the driver with the launcher's arguments
-    python tests/triton_host.py time    prints the host's time for a step
+    python tests/triton_host.py time    prints the host's time for a step. Add the path of another environment's
+                                        Python to time the tae_fast installed there by turns with this one.
     python tests/triton_host.py first   prints the time of a first step at the paper's sizes, and what it compiled
 """
 
@@ -17,10 +18,12 @@ import subprocess
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from operator import truediv
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 from typing import Any
 from unittest import mock
@@ -134,23 +137,37 @@ def check(stub: ctypes.CDLL, driver: Any) -> None:
     print(*sorted(launched))
 
 
-def microseconds(call: Callable[[], Any]) -> float:
-    call()
-    return min(timeit.repeat(call, number=2, repeat=400)) / 2 * 1e6
-
-
-def time() -> None:
-    """At tiny sizes, so that torch's own products on the CPU take next to nothing."""
+def serve() -> None:
+    """Times a few calls of each case that it is sent, at sizes where torch's CPU products take next to nothing."""
     torch.set_num_threads(1)
-    print(f"Triton {triton.__version__}, torch {torch.__version__}\n")
-    print("| weights | dtype | forward, µs | forward and backward, µs |\n| --- | --- | --- | --- |")
-    for per_topic, dtype in itertools.product((False, True), ("bfloat16", "float32")):
-        model = TAE(4, 2, attention_dim=4, per_topic=per_topic, backend="triton", dtype=getattr(torch, dtype))
+    for line in sys.stdin:
+        weights, dtype, what = line.split()
+        model = TAE(4, 2, attention_dim=4, per_topic=weights != "shared", backend="triton", dtype=getattr(torch, dtype))
         hidden, mask = model.topics.new_zeros(2, 8, 4).requires_grad_(), torch.ones(2, 8, dtype=torch.bool)
-        with torch.no_grad():
-            forward = microseconds(partial(model, hidden, mask))
-        training = microseconds(partial(step, model, hidden, mask=mask))
-        print(f"| {'per-topic' if per_topic else 'shared'} | {dtype} | {forward:.0f} | {training:.0f} |")
+        with torch.set_grad_enabled(what == "step"):
+            call = partial(step, model, hidden, mask=mask) if what == "step" else partial(model, hidden, mask)
+            print(min(timeit.repeat(call, number=2, repeat=10)) / 2 * 1e6, flush=True)
+
+
+def time(*other: str) -> None:
+    """Each figure is the best of 30 turns. A ratio is the median of the turns' own, as the machine's speed drifts."""
+    installed = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(subprocess.Popen([python, __file__, "serve"], env=environment, **pipes))
+            for python, environment in [(sys.executable, os.environ), *[(python, installed) for python in other]]
+        ]
+
+        def ask(server: Any, case: tuple[str, ...]) -> float:
+            print(*case, file=server.stdin, flush=True)
+            return float(server.stdout.readline())
+
+        print(f"Triton {triton.__version__}, torch {torch.__version__}")
+        for case in itertools.product(("shared", "per-topic"), ("bfloat16", "float32"), ("forward", "step")):
+            ours, *others = zip(*[[ask(server, case) for server in servers] for _ in range(30)], strict=True)
+            against = [f"against {min(times):.0f}: {median(map(truediv, ours, times)):.2f}x" for times in others]
+            print(*case, f"{min(ours):.0f} µs", *against)
 
 
 def first() -> None:
@@ -166,5 +183,9 @@ def first() -> None:
 
 
 if __name__ == "__main__":
-    with pretend_h100() as (stub, driver):
-        {"check": partial(check, stub, driver), "time": time, "first": first}[sys.argv[1]]()
+    command, *arguments = sys.argv[1:]
+    if command == "time":
+        time(*arguments)
+    else:
+        with pretend_h100() as (stub, driver):
+            {"check": partial(check, stub, driver), "serve": serve, "first": first}[command]()

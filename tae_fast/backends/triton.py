@@ -67,7 +67,6 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
         scores, partials, pooled, tickets = scratch(
             values, rows * plan.topics, tile_slots * 3 * plan.topics, spread_slots * plan.width, documents
         )
-        tickets = tickets.view(torch.int32)
         if offsets is not None or not spread_slots:  # otherwise there is nothing to check, and no ticket is taken yet
             programs = ceil_div(documents if index is None else max(documents, total), CHECK_SPAN.value)
             runtime.launch(prepare_kernel, programs, (tickets, offsets, index), sizes, None, 4)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tae_fast.backends import triton_runtime as runtime
+from tae_fast.backends.gpu_products import add_outer
 from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, Upstream, accumulation_dtype
 from tae_fast.backends.triton_sizes import (
     ALL_REGISTERS,
@@ -20,7 +21,7 @@ from tae_fast.backends.triton_sizes import (
 )
 from tae_fast.kernels.plan import Plan, Tiles
 from tae_fast.kernels.pooling_backward import alignment_kernel, softmax_backward_kernel
-from tae_fast.kernels.projection_backward import PRODUCT_SPAN, grad_key_weight_kernel, grad_values_kernel
+from tae_fast.kernels.projection_backward import PRODUCT_SPAN, projection_backward_kernel
 from tae_fast.kernels.reduction import reduction_kernel
 from tae_fast.kernels.row_sums import row_sums_kernel
 from tae_fast.kernels.scoring_backward import per_topic_backward_kernel, shared_backward_kernel
@@ -55,7 +56,7 @@ class _ByRow(NamedTuple):
 
     real: Tensor | None
     grad_scores: Tensor
-    pooling: tuple[Tensor | None, ...]  # the `directions`, `shares` and `owners` of `grad_values_kernel`
+    pooling: tuple[Tensor | None, ...]  # the `directions`, `shares` and `owners` of `projection_backward_kernel`
 
 
 def _divide(values: Tensor, needs: Needs, plan: Plan, tiles: Tiles) -> _Division:
@@ -80,7 +81,7 @@ def _pooling_backward(
         scratch(
             tokens.values,
             2 * total,
-            programs * 4 * plan.topics * 8 // saved.attention.itemsize,
+            programs * 4 * plan.topics * 8 // saved.attention.itemsize,  # in float64
             documents * (plan.gated + 2 * plan.gate_dim),
             documents * plan.width,
             total * plan.topics,
@@ -91,11 +92,9 @@ def _pooling_backward(
             division.product_parts * plan.key_dim * plan.width,
         )
     )
-    buffers = buffers._replace(owners=buffers.owners.view(torch.int32))
     common = (
         saved.attention, tokens.real, tokens.offsets, inputs.gate_down, inputs.gate_up, saved.summary,
-        upstream.attention, upstream.summary, buffers.alignments, buffers.expectations.view(torch.float64),
-        buffers.factors,
+        upstream.attention, upstream.summary, buffers.alignments, buffers.expectations, buffers.factors,
     )  # fmt: skip
     runtime.launch(
         alignment_kernel, programs,
@@ -135,17 +134,6 @@ def _by_row(tokens: Tokens, buffers: _Scratch, needs_values: bool, plan: Plan) -
     return _ByRow(used, grad_scores, (pooling, None, None))
 
 
-def _add_wide_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right` by torch. In a half type cuBLAS may add partial sums in that type, so these are wide."""
-    if left.itemsize > 2:
-        return torch.mm(left, right) if total is None else total.addmm_(left, right)
-    if left.is_cuda and left.dtype == torch.float16:  # before sm_80, torch offers this for float16 alone
-        product = torch.mm(left, right, out_dtype=torch.float32)
-    else:
-        product = torch.mm(left.float(), right.float())
-    return product if total is None else total.add_(product)
-
-
 def _scoring_backward(
     inputs: Inputs, keys: Tensor, by_row: _ByRow, buffers: _Scratch, needs: Needs, division: _Division, plan: Plan
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -161,6 +149,8 @@ def _scoring_backward(
         inputs.queries, real, keys, inputs.score_weight, by_row.grad_scores, grad_keys,
         buffers.query_partials, buffers.score_partials,
     )  # fmt: skip
+    split = division.product_parts * division.product_blocks
+    key_partials = buffers.key_partials if split else None
     junk_matters = by_torch and needs.key_weight and real is not None  # torch's dK^T H sums over every row
 
     for start, stop in chunks(values.shape[0], division.chunk):
@@ -183,21 +173,17 @@ def _scoring_backward(
         if needs.key_weight and by_torch:
             rows = cut(values, start, stop)
             rows = rows if real is None else rows.where(cut(real, start, stop).unsqueeze(1), 0)
-            grad_key_weight = _add_wide_product(grad_key_weight, cut(grad_keys, 0, stop - start).t(), rows)
+            grad_key_weight = add_outer(grad_key_weight, cut(grad_keys, 0, stop - start), rows)
             del rows  # before the values' gradient takes its place
-        elif needs.key_weight:
-            runtime.launch(
-                grad_key_weight_kernel, division.product_parts * division.product_blocks,
-                (values, real, grad_keys, buffers.key_partials), (start, stop), plan, plan.product_warps, plan.stages,
-            )  # fmt: skip
         if needs.values:
             grad_values = torch.empty_like(values) if grad_values is None else grad_values
             if by_torch:
                 torch.mm(cut(grad_keys, 0, stop - start), key_weight, out=cut(grad_values, start, stop))
+        if programs := split + needs.values * blocks * ceil_div(plan.width, plan.block):
             runtime.launch(
-                grad_values_kernel, blocks * ceil_div(plan.width, plan.block),
-                (grad_values, real, key_weight, grad_keys, *by_row.pooling),
-                (start, stop, inputs.tokens.documents), plan, plan.product_warps, plan.stages,
+                projection_backward_kernel, programs,
+                (grad_keys, real, values, key_weight, *by_row.pooling, grad_values, key_partials),
+                (start, stop, inputs.tokens.documents, split), plan, plan.product_warps, plan.stages,
             )  # fmt: skip
     return grad_values, grad_key_weight
 
@@ -244,7 +230,7 @@ def topic_vectors_backward(
     by_row = needs_values and tokens.index is not None
     with runtime.device_guard(values.device):
         grad_attention, grad_values = torch.empty_like(attention), torch.empty_like(values) if needs_values else None
-        owners = attention.new_empty(total, dtype=torch.int32) if by_row else None
+        owners = attention.new_empty(total) if by_row else None
         runtime.launch(
             topic_vectors_backward_kernel, slots(tokens, total, plan.alignment_rows),
             (

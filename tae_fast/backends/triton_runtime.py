@@ -1,10 +1,11 @@
 """The Triton backend's dealings with Triton itself: which GPU this is, launching, and what a failure means."""
 
 import subprocess
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +21,21 @@ INTERPRETED = bool(primitives.INTERPRETED)
 OTHER_BACKEND = 'backend="native" needs no Triton.'
 REMEMBERS = not INTERPRETED and torch.version.hip is None  # AMD's binder also goes by the size of a tensor's storage
 
-_compiled: dict[tuple[Any, ...], Any] = {}  # see `launch`
+_hooks = triton.knobs.runtime.launch_enter_hook  # a profiler's, which only the binder calls
+
+
+class _Compiled(NamedTuple):
+    """What the binder's last step, the launch, takes of a compiled kernel."""
+
+    run: Callable[..., None]
+    function: int
+    metadata: Any
+    stream_of: Callable[[int], int]
+    kernel: Any  # which unloads its function when it dies
+
+
+_compiled: dict[tuple[Any, ...], _Compiled] = {}  # see `launch`
+
 
 # How Triton's compiler, its helper programs and its loader fail.
 _FAILURES = (TritonError, RuntimeError, AssertionError, ImportError, OSError, subprocess.SubprocessError)
@@ -105,17 +120,19 @@ def launch(
     """
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
     dtypes = [None if tensor is None else tensor.dtype for tensor in pointers]
-    usual = REMEMBERS and gcd(16, *addresses) == 16 and max(numbers) < 2**31
-    key = kernel.fn, plan, warps, stages, registers, pointers[0].get_device(), *dtypes
+    usual = REMEMBERS and gcd(16, *addresses) == 16 and max(numbers) < 2**31 and not _hooks.calls
+    device = pointers[0].get_device()
+    key = kernel.fn, plan, warps, stages, registers, device, *dtypes
     rest = numbers if plan is None else (*numbers, plan)
     try:
         if usual and (compiled := _compiled.get(key)) is not None:
-            compiled[programs, 1, 1](*addresses, *rest)  # one axis, since the others end at 65,535
+            stream, function = compiled.stream_of(device), compiled.function
+            compiled.run(programs, 1, 1, stream, function, compiled.metadata, None, None, None, *addresses, *rest)
             return
         compiled = kernel.run(
             *pointers,
             *rest,
-            grid=(programs,),
+            grid=(programs,),  # one axis, since the others end at 65,535
             warmup=False,
             num_warps=warps,
             num_stages=stages,
@@ -129,4 +146,5 @@ def launch(
             raise _unavailable(error) from error
         raise
     if usual:
-        _compiled[key] = compiled
+        stream_of = triton.runtime.driver.active.get_current_stream
+        _compiled[key] = _Compiled(compiled.run, compiled.function, compiled.packed_metadata, stream_of, compiled)
