@@ -182,6 +182,24 @@ def test_every_width_of_shared_division_at_its_limit(kernels, dtype, query_size,
 
 
 @every_variant
+@pytest.mark.parametrize("seed", range(8))
+def test_keys_that_saturate_nearly_every_term(kernels, seed):
+    sizes = {"length": 37, "width": 21, "topics": 5, "attention_dim": 35}
+    assert_accurate(make_problem(kernels, {"gate": "feature"}, scale=1000, seed=seed, **sizes), kernels)
+
+
+@every_variant
+@pytest.mark.parametrize("size, w1", [(1e-3, 35), (0.1, 35), (0.2, 300)])
+def test_score_weights_just_large_enough_to_show_the_factored_tanhs_error(kernels, size, w1):
+    for seed in range(12):
+        problem = make_problem(kernels, {"gate": "topic"}, length=37, width=21, topics=5, attention_dim=35, seed=seed)
+        for name, factor in {"query_weight": size, "key_weight": size, "score_weight": w1}.items():
+            problem.tensors[name] *= factor
+        if problem.run("reference")["key_weight"].norm() > 1e-15:  # otherwise it rests on attention that counts as 0
+            assert_accurate(problem, kernels)
+
+
+@every_variant
 @pytest.mark.parametrize("factor", [0, 1e-30, 1e-6])
 def test_score_weights_of_very_different_sizes(kernels, factor):
     problem = make_problem(kernels, {"gate": "topic"}, topics=5, attention_dim=128)

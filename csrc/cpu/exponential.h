@@ -54,12 +54,12 @@ TAE_INLINE Vec<T> sigmoid(Vec<T> x) {
   return (x > 0 ? splat(T(1)) : small) / (1 + small);
 }
 
-// Through exp(2x) - 1, so that it stays accurate near 0.
+// Through exp(2x) - 1, so that it stays accurate near 0; and for |x|, since near -1 that would round twice.
 template <class T>
 TAE_INLINE Vec<T> tanh(Vec<T> x) {
-  const Reduced<T> power(min(max(x, splat(T(-20))), splat(T(20))), 2);
+  const Reduced<T> power(min(abs<T>(x), splat(T(20))), 2);
   const Vec<T> excess = power_slope<T>(power.fraction) * (power.fraction * power.scale) + (power.scale - 1);
-  return excess / (excess + 2);
+  return Vec<T>(Bits<T>(excess / (excess + 2)) | (Bits<T>(x) & Bits<T>(splat(T(-0.0)))));
 }
 
 }  // namespace tae::TAE_INSTRUCTION_SET

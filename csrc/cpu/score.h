@@ -222,22 +222,25 @@ void with_shared_scorer(const Batch& batch, const Chunk& chunk, const CentredQue
 }
 
 // Whether the factored form would spoil the scores. The softmax sees their absolute error, which is about one epsilon
-// times the norm of w. So it takes small arguments, where a plain tanh does better, and large w in the same columns.
+// times the norm of w. Less of w is tolerated in columns of small arguments, where a plain tanh does far better.
 template <class S, class T>
 bool too_fine_to_factor(const Chunk& chunk, const CentredQueries<T>& queries) {
-  constexpr T small = 0.25, large_norm = 32;
+  constexpr T small = 0.25, largest_norm = 64, largest_norm_where_small = 8;
+  const T* const weight = static_cast<const T*>(chunk.score_weight);
   const auto outweighs = [&](bool look_at_keys) {
     Vec<T> squares{};
     for (Index column = 0; column < queries.vectors; ++column) {
       const Index at = column * lanes<T>, count = chunk.attention_dim - at;
       const auto key = [&](Index slot) { return load(keys_of<S>(chunk, slot) + at, count); };
       const Vec<T> suspects = queries.small(column, small);
-      const Vec<T> w = load(static_cast<const T*>(chunk.score_weight) + at, count);
+      const Vec<T> w = load(weight + at, count);
       squares += (look_at_keys ? with_small_keys(suspects, chunk, small, key) : suspects) > 0 ? w * w : Vec<T>{};
     }
-    return sum<T>(squares) > large_norm * large_norm;
+    return sum<T>(squares) > largest_norm_where_small * largest_norm_where_small;
   };
-  return outweighs(false) && outweighs(true);
+  const T squares = dot(weight, weight, chunk.attention_dim);
+  if (squares <= largest_norm_where_small * largest_norm_where_small) return false;
+  return squares > largest_norm * largest_norm || (outweighs(false) && outweighs(true));
 }
 
 // Calls `body` with the fastest scorer that is right for these keys.

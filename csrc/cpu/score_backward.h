@@ -186,6 +186,9 @@ template <class S, class T = Wide<S>>
 class SharedBackward {
   // Three terms take as long as their division, so a wider group would gain nothing.
   enum Form { by_threes, by_ones, by_tanh };
+  // Among keys this large on average, hardly a term is unsaturated. The gradients then come from slopes near 0, which
+  // a shared division gives several times less accurately than a plain tanh does.
+  static constexpr T saturating = 32;
   struct Column {
     Vec<T> centre;
     Form form;
@@ -246,14 +249,15 @@ class SharedBackward {
       const Column& own = column_at(column);
       Vec<T>* const query_sums = call.query_sums[part] + column * topics;
       TileTerms<T, tile> terms{factors[column], call.grad_scores(first), query_sums, topics};
-      Vec<T> key[tile];
+      Vec<T> key[tile], magnitudes{};
       TAE_UNROLL
       for (int slot = 0; slot < tile; ++slot) {
         __builtin_prefetch(next[slot] + at * kept_bytes);
         __builtin_prefetch(keys + (slot + tile) * size + at, 1);
         key[slot] = load(keys + slot * size + at, size - at);
+        magnitudes += abs<T>(key[slot]);
       }
-      if (own.form == by_tanh) {
+      if (own.form == by_tanh || !all_below<T>(magnitudes, tile * saturating)) {
         terms.by_tanh(key, static_cast<const T*>(chunk.queries) + at, size, size - at);
       } else {
         TAE_UNROLL

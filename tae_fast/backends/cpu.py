@@ -99,6 +99,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
         kernels.pool_backward(**chunks.block(grad_scores, begin, end))
         if needs.key_weight or not is_kept:
             states = chunks.states(begin, end)
+        copies: dict[int, Tensor] = {}  # of the states, in the form that a product needs
 
         for topics, key_weight in chunks.topic_ranges():
             if is_kept:
@@ -108,7 +109,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
             chunk = chunks.chunk(grad_keys, saved.kept if is_kept else None, begin, end, topics)
             kernels.score_backward(**chunk, **sums, grad_scores=grad_scores.data_ptr())
             if grad_key_weight is not None:
-                products.add_outer(grad_keys, states, chunks.of_topics(grad_key_weight, topics))
+                products.add_outer(grad_keys, states, chunks.of_topics(grad_key_weight, topics), copies)
             if grad_values is not None and topics.start == 0:
                 place = grad_values[begin:end] if in_place else None
                 through_keys = chunks.project(grad_keys, key_weight, "through_keys", wide, place)

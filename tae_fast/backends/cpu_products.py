@@ -38,12 +38,10 @@ def _put(product: Tensor, out: Tensor, add: bool) -> None:
 
 def _addmm(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     """Sums of products stay in the dtype of `out`, which may be wider than the factors'."""
-    if left.dtype != out.dtype:
-        _put(left @ right, out, add)
-    elif add:
-        out.addmm_(left, right)
+    if left.dtype == out.dtype:
+        out.addmm_(left, right, beta=int(add))
     else:
-        torch.mm(left, right, out=out)
+        _put(left @ right, out, add)
 
 
 def project(rows: Tensor, weight: Tensor, out: Tensor, add: bool = False) -> None:
@@ -66,14 +64,17 @@ def _transposed(matrix: Tensor) -> Tensor:
     return target
 
 
-def add_outer(left: Tensor, right: Tensor, out: Tensor) -> None:
-    """Adds `left.T @ right` to `out`: a sum over the tokens."""
+def add_outer(left: Tensor, right: Tensor, out: Tensor, copies: dict[int, Tensor] | None = None) -> None:
+    """Adds `left.T @ right` to `out`: a sum over the tokens. Calls with the same `right` may share `copies`."""
     done = _onednn_tokens(left.shape[0], left.dtype)
     for block in _blocks(done):
         if left.shape[1] <= right.shape[1]:  # so that the narrower one is copied
             out.add_(onednn_product(_transposed(left[block]), right[block]))
         else:
-            out.add_(_transposed(onednn_product(_transposed(right[block]), left[block])))
+            known = {} if copies is None else copies
+            if block.start not in known:
+                known[block.start] = _transposed(right[block])
+            out.add_(_transposed(onednn_product(known[block.start], left[block])))
     if done:
         left, right = left[done:], right[done:]
     if left.shape[0]:
