@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -112,10 +112,12 @@ def _resume(job: Job, keeper: FolderKeeper) -> loop.Trainer:
 def _run_epochs(trainer: loop.Trainer, keeper: Keeper, say: Callable[[str], None]) -> None:
     classifier, run = trainer.classifier, trainer.run
     with_vectors = f"{run.words_with_vectors:,} with vectors" if run.vectors else "vectors learned"
+    words = f"{len(classifier.vocabulary.words):,} words ({with_vectors})"
+    if encoder := classifier.settings.encoder:
+        words = f"{encoder} ({'frozen' if classifier.settings.freeze_encoder else 'fine-tuned'})"
     say(
         f"{classifier.settings.title} on {classifier.device}: {len(trainer.documents):,} documents and "
-        f"{len(trainer.validation.texts):,} for validation, {len(classifier.label_counts):,} labels, "
-        f"{len(classifier.vocabulary.words):,} words ({with_vectors})"
+        f"{len(trainer.validation.texts):,} for validation, {len(classifier.label_counts):,} labels, {words}"
     )
     while not trainer.finished:
         epoch = trainer.epoch()
@@ -135,8 +137,14 @@ def _finish(model: Model, validation: Corpus, keeper: Keeper) -> None:
     keeper.finish(Stored(model.classifier, model.run, model.threshold))
 
 
-def train(job: Job, out: Path | None = None, resume: bool = False, overwrite: bool = False) -> Model:
-    """With `out`, each epoch is saved to that folder."""
+def train(
+    job: Job,
+    out: Path | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    enlist: Callable[[loop.Trainer], int] | None = None,
+) -> Model:
+    """With `out`, each epoch is saved to that folder. `enlist` is what `distributed.lead` gives."""
     if resume and overwrite:
         raise SettingError("{} cannot go with {}", "resume", "overwrite")
     if resume and not out:
@@ -150,6 +158,8 @@ def train(job: Job, out: Path | None = None, resume: bool = False, overwrite: bo
     with keeping_place as keeper, devices.repeatable(job.device):
         trainer = _resume(job, keeper) if resume and isinstance(keeper, FolderKeeper) else _start(job, keeper)
         try:
+            if enlist:
+                job.say(f"{enlist(trainer)} ranks share each batch of {trainer.classifier.settings.batch_size}")
             _run_epochs(trainer, keeper, job.say)
             model, validation = Model(trainer.classifier, trainer.run, None), trainer.validation
             del trainer  # its optimizers' memory is free before a second copy of the weights is read
@@ -171,6 +181,7 @@ def fit(
     label_separator: str | None = None,
     keep_label_case: bool = False,
     vectors: str | PathLike[str] | None = None,
+    encoder: str | PathLike[str] | None = None,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -183,9 +194,10 @@ def fit(
 
     Each item of `labels` is a list of labels, one label, or a string such as "sport|weather". `validation` is a pair
     `(texts, labels)` by which the epoch and the threshold are chosen; without it, a share of the documents is held out.
-    With `out`, every epoch is saved to that folder. The other keywords are the options of `tae-fast train`, such as
-    `recipe`, `model`, `epochs` and `batch_size`.
+    `encoder` is the name or folder of a Hugging Face encoder to put TAE on. With `out`, every epoch is saved to that
+    folder. The other keywords are the options of `tae-fast train`, such as `recipe`, `model` and `batch_size`.
     """
+    settings["encoder"] = fspath(encoder) if isinstance(encoder, PathLike) else encoder
     given, place, path = options.checked(settings), devices.choose(device, backend), Path(out) if out else None
     if validation is not None and (not isinstance(validation, tuple | list) or len(validation) != 2):
         raise TypeError("validation must be a pair (texts, labels)")

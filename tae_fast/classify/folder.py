@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tae_fast.classify import options
+from tae_fast.classify import encoders, options
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.errors import InputError, is_out_of_memory
@@ -54,6 +54,7 @@ def describe(stored: Stored, weights: str, resume: str | None) -> Manifest:
         "label_counts": list(classifier.label_counts.values()),
         "words": classifier.vocabulary.words,
         "runs": classifier.vocabulary.runs,
+        **({"encoder": classifier.describe()} if isinstance(classifier, encoders.EncoderClassifier) else {}),
     }
 
 
@@ -129,14 +130,17 @@ def restore(folder: Path, manifest: Manifest, backend: str) -> Stored:
     ):
         raise ValueError("the history must hold numbers")
     counts = [options.WHOLE.check("label_counts", count) for count in manifest["label_counts"]]
-    classifier = Classifier.restore(
-        Settings(**manifest["settings"]),
-        Vocabulary(names(manifest, "words"), names(manifest, "runs")),
+    settings = Settings(**manifest["settings"])
+    rest = (
         dict(zip(names(manifest, "labels"), counts, strict=True)),
         options.COUNT.check("documents", manifest["documents"]),
         read_tensors(folder, manifest, "weights"),
         backend,
     )
+    if settings.encoder:
+        classifier: Classifier = encoders.restore(settings, manifest["encoder"], *rest)
+    else:
+        classifier = Classifier.restore(settings, Vocabulary(names(manifest, "words"), names(manifest, "runs")), *rest)
     threshold = manifest["threshold"]
     return Stored(classifier, run, None if threshold is None else options.PROBABILITY.check("threshold", threshold))
 

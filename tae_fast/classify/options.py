@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tae_fast.arguments import GATES
 from tae_fast.classify.data.words import RULES
 from tae_fast.classify.errors import SettingError
-from tae_fast.classify.settings import MODELS, RECIPES
+from tae_fast.classify.settings import MODELS, PRECISIONS, RECIPES
 
 
 class Range(NamedTuple):
@@ -54,6 +54,10 @@ SETTINGS = {
     "validation_size": COUNT,
     "word_drop": FRACTION,
     "seed": WHOLE,
+    "precision": one_of(PRECISIONS),
+    "encoder": Range(str, lambda value: True, "a name or a folder"),
+    "freeze_encoder": SWITCH,
+    "encoder_learning_rate": POSITIVE,
 }
 
 

@@ -4,11 +4,13 @@ import io
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TextIO, cast
+
+import torch
 
 from tae_fast.classify import devices, disk, fitting, keeping
 from tae_fast.classify.cli.answers import JsonLines, Table
@@ -19,6 +21,8 @@ from tae_fast.classify.errors import InputError
 from tae_fast.classify.metrics import CUTOFFS, NAMES
 from tae_fast.classify.model import load
 from tae_fast.classify.options import SETTINGS
+from tae_fast.classify.training import distributed
+from tae_fast.classify.training.loop import Trainer
 
 
 def _layout(options: Namespace) -> Layout:
@@ -53,14 +57,24 @@ def _print_scores(scores: dict[str, Any]) -> None:
 
 
 def train(options: Namespace) -> None:
-    device, layout = devices.choose(options.device, options.backend), _layout(options)
+    if not distributed.launched():
+        _train(options, devices.choose(options.device, options.backend))
+    elif distributed.join(device := devices.choose(distributed.own_device(options.device), options.backend)):
+        with distributed.lead() as enlist:
+            _train(options, device, enlist)
+    else:
+        distributed.follow(device)
+
+
+def _train(options: Namespace, device: torch.device, enlist: Callable[[Trainer], int] | None = None) -> None:
+    layout = _layout(options)
     corpus = read_corpus(options.data, "train", layout, keeping.known_labels(options.out) if options.resume else ())
     test_path = options.test or (options.data if has_split(options.data, "test") else None)
     known = corpus.label_set()
     validation, test = (path and read_corpus(path, "test", layout, known) for path in (options.validation, test_path))
     settings = {name: getattr(options, name) for name in SETTINGS if name in options}
     job = fitting.Job(corpus, validation, settings, options.vectors, device, options.backend, fitting.to_standard_error)
-    model = fitting.train(job, options.out, options.resume, options.overwrite)
+    model = fitting.train(job, options.out, options.resume, options.overwrite, enlist)
     if test:
         _print_scores(model.evaluate_corpus(test))
 

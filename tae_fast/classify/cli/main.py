@@ -49,6 +49,10 @@ def main(argv: list[str]) -> int:
         return _fail(error.spelled(parser.flag))
     except (InputError, BackendUnavailable) as error:
         return _fail(str(error))
+    except ModuleNotFoundError as error:
+        if error.name != "transformers":
+            raise
+        return _fail(str(error))
     except BrokenPipeError:  # the reader has had enough, as `head` does
         return 0 if options.command == "predict" else 141
     except OSError as error:

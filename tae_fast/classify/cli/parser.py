@@ -9,7 +9,7 @@ from tae_fast.arguments import BACKENDS, GATES
 from tae_fast.classify.data.records import FORMATS
 from tae_fast.classify.metrics import Propensity
 from tae_fast.classify.options import COUNT, POSITIVE, PROBABILITY, SETTINGS, Range
-from tae_fast.classify.settings import MODELS, RECIPES
+from tae_fast.classify.settings import MODELS, PRECISIONS, RECIPES
 
 DATA = "a .csv, .tsv or .jsonl file, or a folder with {0}_raw_texts.txt and {0}_labels.txt"
 
@@ -106,6 +106,10 @@ def _add_train_options(train: ArgumentParser) -> None:
     number("validation_size", "the documents held out without --validation, at most a fifth")
     number("word_drop", "the share of words removed from training documents", "SHARE")
     number("seed", "decides everything random (default: 0)")
+    group.add_argument("--precision", choices=PRECISIONS, help="bfloat16 is mixed precision (default: float32)")
+    group.add_argument("--encoder", metavar="NAME", help="put TAE on this Hugging Face encoder: a name or a folder")
+    group.add_argument("--freeze-encoder", action="store_true", help="leave the encoder as it is")
+    number("encoder_learning_rate", "Adam's step size for the encoder (default: 5e-5)", "RATE")
 
 
 def _parser() -> ArgumentParser:

@@ -1,5 +1,7 @@
 """What the eight networks share."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +21,7 @@ class Normalize(nn.Module):
 
     mean: Tensor
     inertia = 8  # the running mean counts as so many documents of the batch, so that even a batch of one learns
+    whole_batch: Callable[[Tensor, int], tuple[Tensor, int]] | None = None  # where several ranks share a batch
 
     def __init__(self, width: int, knee: float = 0.1) -> None:
         super().__init__()
@@ -31,6 +34,8 @@ class Normalize(nn.Module):
             return features - self.mean
         rows = features.flatten(0, -2)
         total, count = rows.sum(0), len(rows)
+        if self.whole_batch:
+            total, count = self.whole_batch(total, count)
         mean = (total + self.inertia * self.mean) / (count + self.inertia)
         self.mean.lerp_(total.detach().to(self.mean.dtype) / count, 0.1)
         return features - mean

@@ -55,6 +55,8 @@ def optimizers_for(network: Any, settings: Settings) -> list[Optimizer]:
         found.append(SparseAdam(tables, rate) if paper else RowAdagrad(tables, rate * WORDS[0], WORDS[1]))
     if settings.recipe != "paper":
         found.append(RowAdagrad([network.head.weight], rate * LABELS[0], LABELS[1]))
+    if settings.encoder and not settings.freeze_encoder:
+        found.append(Adam(network.backbone.parameters(), settings.encoder_learning_rate, fused=True))
     taken = {weight for optimizer in found for weight in optimizer.param_groups[0]["params"]}
     return [*found, Adam([p for p in network.parameters() if p.requires_grad and p not in taken], rate, fused=True)]
 

@@ -42,8 +42,8 @@ def start(
         vocabulary_size=len(pieces),
         word_dropout=0.0,  # the encoder has dropout of its own
     )
-    if settings.recipe == "fast" and "epochs" not in options:
-        settings = replace(settings, epochs=min(settings.epochs, 10))
+    if settings.recipe == "fast" and "epochs" not in options:  # it learns in fewer epochs, and each costs far more
+        settings = replace(settings, epochs=min(settings.epochs, 10), patience=options.get("patience", 2))
     network = encoders.build(settings, model, len(label_counts), backend)
     classifier = encoders.EncoderClassifier(settings, pieces, label_counts, documents, network)
     network.head.start_at(classifier.frequencies)

@@ -1,0 +1,188 @@
+"""Training under torchrun. Each process, or *rank*, takes a share of every batch, and all make the same update.
+
+The first rank does all that a lone process does. It also sends its trainer to the others, which touch no file.
+"""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tae_fast.classify import devices
+from tae_fast.classify.errors import SettingError
+from tae_fast.classify.networks.batch import Batch, sparse_rows
+from tae_fast.classify.networks.head import Targets
+from tae_fast.classify.networks.network import Normalize
+from tae_fast.classify.training.learner import Learner
+from tae_fast.classify.training.loop import Trainer
+
+LONGEST_WAIT = timedelta(hours=2)  # for the first rank, while it reads the corpus, validates or saves
+
+
+def _from_first(value: Any) -> Any:
+    box = [value]
+    dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
+    return box[0]
+
+
+def _summed(tensor: Tensor) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total
+
+
+def _gathered(tensor: Tensor) -> Tensor:
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return torch.stack(parts)
+
+
+def _summed_rows(grad: Tensor) -> Tensor:
+    """NCCL adds up no sparse tensors, so each rank gathers every rank's rows, padded to one count, and adds them."""
+    rows, values = grad._indices()[0], grad._values()
+    counts = _gathered(rows.new_tensor([len(rows)]))[:, 0].tolist()
+    missing = max(1, *counts) - len(rows)
+    all_rows = _gathered(nn.functional.pad(rows, (0, missing)))
+    all_values = _gathered(nn.functional.pad(values, (0, 0, 0, missing)))
+    distinct, places = torch.cat([each[:n] for each, n in zip(all_rows, counts, strict=True)]).unique(True, True)
+    sums = values.new_zeros(len(distinct), values.shape[1])
+    for part, each in zip(places.split(counts), all_values, strict=True):  # in one order, so all get the same bits
+        sums.index_add_(0, part, each[: len(part)])
+    return sparse_rows(distinct, sums, grad.shape)
+
+
+class _Sum(torch.autograd.Function):
+    """Over the ranks. Every rank's loss depends on the sum, so its gradient is summed too."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        return _summed(tensor)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> Tensor:
+        return _summed(grad)
+
+
+class _Dense(nn.Module):
+    """What DistributedDataParallel sees: the loss, and only the weights whose gradients are dense."""
+
+    def __init__(self, loss: Callable[..., Tensor], weights: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.loss, self.weights = loss, nn.ParameterList(weights)
+
+    def forward(self, *arguments: Any) -> Tensor:
+        return self.loss(*arguments)
+
+
+class Replica(Learner):
+    """Gradients are averaged over the ranks, so each rank's loss is scaled up by their number."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        settings, network = trainer.classifier.settings, trainer.network
+        super().__init__(network, settings.precision)
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.first = self.rank == 0
+        maybe_sparse = [network.embedding.weight, *[network.head.weight] * bool(settings.gradient_floor)]
+        self.tables = [weight for weight in maybe_sparse if weight.requires_grad]
+        dense = [weight for weight in network.parameters() if weight.requires_grad and weight not in set(self.tables)]
+        self.parallel = nn.parallel.DistributedDataParallel(
+            _Dense(super().loss, dense),
+            find_unused_parameters=bool(settings.encoder),  # an encoder may have spares
+        )
+        trainer.optimizers[0].register_step_pre_hook(self._average_tables)
+        for module in network.modules():
+            if isinstance(module, Normalize):
+                module.whole_batch = self._whole_batch
+
+    def reseed(self) -> None:
+        """Or dropout would draw the same masks for every share."""
+        torch.manual_seed(int(torch.randint(1 << 62, (self.ranks,))[self.rank]))
+
+    def share(self, chosen: np.ndarray) -> np.ndarray:
+        """Every rank must take part in every step. Where a batch is too small to go round, each takes all of it."""
+        self.copies = self.ranks if len(chosen) < self.ranks else 1
+        mine = chosen if self.copies > 1 else chosen[self.rank :: self.ranks]
+        self.sizes = len(mine), len(chosen)
+        return mine
+
+    def _whole_batch(self, total: Tensor, count: int) -> tuple[Tensor, int]:
+        mine, whole = self.sizes
+        return _Sum.apply(total.float()) / self.copies, count // mine * whole
+
+    def loss(self, documents: Batch | Tensor, targets: Targets, scale: float, floor: float) -> Tensor:
+        return self.parallel(documents, targets, scale * self.ranks / self.copies, floor)
+
+    def _average_tables(self, *_: object) -> None:
+        for table in self.tables:
+            table.grad = (_summed_rows if table.grad.is_sparse else _summed)(table.grad).div_(self.ranks)
+
+    def whole(self, loss: Tensor) -> float:
+        return _summed(loss).item() / self.ranks
+
+    def agree(self, validate: Callable[[], dict[str, float]]) -> dict[str, float]:
+        return _from_first(validate() if self.first else None)
+
+
+def launched() -> bool:
+    """Whether torchrun started this process as one of several."""
+    return dist.is_available() and dist.is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1
+
+
+def own_device(name: str | None) -> str:
+    """On each machine, rank n takes GPU n."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name not in ("cpu", "cuda"):
+        raise SettingError(
+            f"under torchrun, {{}} is cpu or cuda, not {name}; CUDA_VISIBLE_DEVICES picks GPUs", "device"
+        )
+    return f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" else name
+
+
+def join(device: torch.device) -> bool:
+    """Returns whether this is the first rank, which is to `lead`. The others `follow`."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=LONGEST_WAIT)
+    return dist.get_rank() == 0
+
+
+@contextmanager
+def lead() -> Iterator[Callable[[Trainer], int]]:
+    """Gives a function that sets the other ranks to work on a trainer, and returns the number of ranks."""
+    waiting = True
+
+    def enlist(trainer: Trainer) -> int:
+        nonlocal waiting
+        torch.save(trainer, stream := io.BytesIO())  # unlike a plain pickle, this can be loaded onto another GPU
+        waiting = False
+        _from_first(stream.getvalue())
+        trainer.learner = Replica(trainer)
+        return dist.get_world_size()
+
+    try:
+        yield enlist
+    except Exception:
+        if waiting:  # the others leave in silence, so that a mistake in the input is reported once
+            _from_first(None)
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
+
+
+def follow(device: torch.device) -> None:
+    if sent := _from_first(None):
+        trainer = torch.load(io.BytesIO(sent), device, weights_only=False)
+        del sent
+        with devices.repeatable(device):
+            trainer.learner = Replica(trainer)
+            with suppress(SettingError):  # the first rank says that training diverged
+                while not trainer.finished:
+                    trainer.epoch()
+    dist.destroy_process_group()
