@@ -18,6 +18,8 @@ def _transformers_is_initialising() -> bool:
 
 def draw(weight: Tensor, method: str, *arguments: float) -> None:
     """`nn.init`'s function of that name, so that `reset_parameters` spares loaded weights inside `_init_weights`."""
+    if weight.is_meta:  # there `normal_` would take a second to import torch's compiler, for nothing
+        return
     if getattr(nn.init, method)(weight, *arguments) is None:  # a stub, as when transformers builds for DeepSpeed
         getattr(weight.data, method)(*arguments)
 
