@@ -10,6 +10,11 @@ import targets
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
+with torch.device(
+    "cpu"
+):  # torch lists its constructors at the first such use, and must not see `poison`'s in their place
+    torch.empty(0)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

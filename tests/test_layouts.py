@@ -121,6 +121,19 @@ def test_an_entropy_loss_alone_trains_the_scores(target, calls, architecture):
     assert all(gradient.any() for gradient in found) and calls["backward"] == 1
 
 
+def test_an_entropy_loss_survives_weights_that_underflow(kernels):
+    layer, _ = make_layer(kernels, SHARED)
+    layer.score_weight.detach().mul_(100)
+    hidden, layout = make_packed(kernels, (40, 9))
+    weights = layer.attention(hidden, **layout).weights
+    assert (weights == 0).any()
+    found, expected = (
+        torch.autograd.grad(torch.special.entr(tensor).sum(), [hidden, layer.key_weight], retain_graph=True)
+        for tensor in (weights, weights[weights > 0])
+    )
+    torch.testing.assert_close(found, expected)
+
+
 def test_every_form_of_packed_input_agrees():
     layer, twin = make_layer(CPU, SHARED)
     padded, lengths = torch.randn(3, 6, 12, requires_grad=True), torch.tensor([4, 0, 6])

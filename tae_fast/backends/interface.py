@@ -66,7 +66,9 @@ class Upstream(NamedTuple):
     """The loss's gradients in the forward's results. None stands for zeros."""
 
     output: Tensor  # [B, D] in the inputs' dtype
-    attention: Tensor | None  # [T, N], wide. It may hold NaN at padding, which must have no effect.
+    # [T, N], wide. Where the attention is exactly 0 it has no effect, whatever it holds: padding may get NaN, and an
+    # entropy's gradient is infinite where a weight has underflowed.
+    attention: Tensor | None
     summary: Tensor | None  # [B, C], wide
 
 

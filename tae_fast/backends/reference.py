@@ -110,7 +110,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
     grad_vectors = gate.unsqueeze(squeezed) * grad_output + grad_summary.unsqueeze(squeezed) / vectors.shape[squeezed]
     grad_attention, grad_values = batch.pool_backward(attention, grad_vectors.expand_as(vectors))
     if upstream.attention is not None:
-        grad_attention += batch.only_real(upstream.attention)
+        grad_attention += upstream.attention.masked_fill(attention == 0, 0)
     pairs = zip(batch.each(attention.double()), batch.each(grad_attention), strict=True)
     expected = torch.stack([(part * gradient).sum(0) / part.sum(0) for part, gradient in pairs])  # it may cancel
     grad_scores = batch.by_row(attention * (grad_attention - expected[batch.documents]).to(attention.dtype))
