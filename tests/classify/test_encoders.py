@@ -117,7 +117,9 @@ def test_a_text_scores_the_same_in_any_batch(encoder):
     assert np.isfinite(model.predict_proba(TEXTS)).all()
 
 
-@pytest.mark.parametrize("options", [[], ["--freeze-encoder"], ["--recipe", "paper"]], ids=str)
+@pytest.mark.parametrize(
+    "options", [[], ["--freeze-encoder"], ["--recipe", "paper", "--precision", "bfloat16"]], ids=str
+)
 def test_every_command_works_once_the_encoder_is_gone(train, cli, tmp_path, encoder, offline, options):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     assert train(whole, "--encoder", encoder, "--epochs", 2, *options).status == 0

@@ -1,0 +1,192 @@
+"""Training under torchrun, on two gloo ranks, and in mixed precision. Run as a script, this file is one rank."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from classify.paths import TINY
+from tae_fast.classify import fit
+from tae_fast.classify.cli.main import main
+from tae_fast.classify.data.corpus import read_corpus
+from tae_fast.classify.errors import SettingError
+from tae_fast.classify.networks import head
+from tae_fast.classify.networks.dropout import Dropout
+from tae_fast.classify.settings import MODELS
+from tae_fast.classify.training import distributed, loop, plot, recipes
+
+# Of 71 training documents, batches of 35 are shared unevenly, and the last is too small to go round.
+SMALL = ["--device", "cpu", "--batch-size", "35", "--epochs", "2"]
+WORDS = ["--embedding-dim", "8"]
+CASES = {
+    "fast": WORDS,
+    "paper": [*WORDS, "--recipe", "paper"],
+    "sparse head": WORDS,
+    "convolutions": [*WORDS, "--model", "tae-xmlcnn", "--topics", "2"],
+    "encoder": ["--encoder", "encoder"],
+}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+KILLING = "the second rank kills itself"
+on_two_ranks = pytest.mark.xdist_group("classifier ranks")
+
+
+@contextmanager
+def without_chance(case):
+    """Ranks draw other random numbers than one process does, so this takes them out of the steps."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plot, "convergence", lambda title, run: b"")
+        for kind in nn.Dropout, Dropout:
+            patch.setattr(kind, "forward", lambda self, input: input)
+        if case == "sparse head":  # labels above a fixed chance have a gradient
+            patch.setattr(recipes, "MANY_LABELS", 1)
+            patch.setattr(head, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
+        yield
+
+
+def train(out, *options, data=TINY):
+    return main(["train", str(data), "--out", str(out), *SMALL, *options])
+
+
+def tensors(folder):
+    manifest = json.loads((folder / "model.json").read_bytes())
+    return {kind: safetensors.torch.load_file(folder / manifest[kind]) for kind in ("weights", "resume")}
+
+
+def run_rank():
+    """Several commands in one process, since starting Python takes longer than they do. The last is killed."""
+    rank, calls = os.environ["RANK"], iter(range(100))
+    store = dist.FileStore("store", 2)
+    with pytest.MonkeyPatch.context() as patch:
+        join, epoch, seen = dist.init_process_group, loop.Trainer.epoch, {}
+
+        def join_anew(backend, timeout):
+            join(
+                backend, timeout=timeout, store=dist.PrefixStore(str(next(calls)), store), rank=int(rank), world_size=2
+            )
+
+        def watched_epoch(trainer):
+            result = epoch(trainer)
+            seen.update(weights=trainer.network.state_dict(), draw=torch.rand(()))
+            return result
+
+        patch.setattr(dist, "init_process_group", join_anew)
+        patch.setattr(loop.Trainer, "epoch", watched_epoch)
+        data = TINY if rank == "0" else "only the first rank reads"
+        for case, options in CASES.items():
+            if case != "encoder" or Path("encoder").exists():
+                with without_chance(case):
+                    assert train(f"{case}-{rank}", *options, data=data) == 0
+        patch.setattr(plot, "convergence", lambda title, run: b"")
+        assert train("dropout", *WORDS) == 0
+        torch.save(seen, f"rank{rank}.pt")
+        assert train("mixed", *WORDS, "--precision", "bfloat16") == 0
+        assert train("missing", data="no-such-file.csv") == (rank == "0")
+        assert train("diverged", *WORDS, "--recipe", "paper", "--learning-rate", "1e30") == (rank == "0")
+        update = loop.Trainer.update
+
+        def fatal_update(trainer, chosen):
+            if rank == "1" and trainer.run.history and len(chosen) == 1:  # within the second epoch
+                print(KILLING, file=sys.stderr, flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return update(trainer, chosen)
+
+        patch.setattr(loop.Trainer, "update", fatal_update)
+        train("killed", *WORDS)
+
+
+def torchrun(folder, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *place, *map(str, arguments)]
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": path}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    if find_spec("transformers"):
+        from classify.test_encoders import save_encoder
+
+        save_encoder(folder / "encoder", attention_probs_dropout_prob=0.0)
+    result = torchrun(folder, __file__)
+    assert result.returncode != 0 and KILLING in result.stderr, result.stderr
+    (folder / "stderr").write_text(result.stderr.partition(KILLING)[0])
+    return folder
+
+
+@on_two_ranks
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_match_one_process(ranks, monkeypatch, case):
+    if case == "encoder":
+        pytest.importorskip("transformers")
+    monkeypatch.chdir(ranks)
+    with without_chance(case):
+        assert train(f"{case}-alone", *CASES[case]) == 0
+    together, alone = ranks / f"{case}-0", ranks / f"{case}-alone"
+    torch.testing.assert_close(tensors(together), tensors(alone), rtol=1e-3, atol=1e-4)
+    losses = [
+        [e["loss"] for e in json.loads((f / "model.json").read_bytes())["run"]["history"]] for f in (together, alone)
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert not (ranks / f"{case}-1").exists()
+
+
+@on_two_ranks
+def test_ranks_draw_their_own_dropout_and_keep_the_same_weights(ranks):
+    first, second = (torch.load(ranks / f"rank{rank}.pt") for rank in range(2))
+    assert first["draw"] != second["draw"]
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+
+
+@on_two_ranks
+def test_each_message_comes_once(ranks):
+    messages = (ranks / "stderr").read_text()
+    assert messages.count("no-such-file.csv") == messages.count("diverged") == messages.count("dropout holds") == 1
+    assert "Traceback" not in messages
+
+
+@on_two_ranks
+def test_a_run_resumes_after_a_rank_is_killed(ranks, no_plot):
+    assert len(json.loads((ranks / "killed" / "model.json").read_bytes())["run"]["history"]) == 1
+    assert train(shutil.copytree(ranks / "killed", ranks / "killed-alone"), "--resume") == 0
+    result = torchrun(ranks, "-m", "tae_fast", "train", TINY, "--out", "killed", "--device", "cpu", "--resume")
+    assert result.returncode == 0 and "resuming after epoch 1" in result.stderr, result.stderr
+    assert result.stdout.count("micro-F1") == 1
+    assert (ranks / "killed" / "model.json").read_bytes() == (ranks / "dropout" / "model.json").read_bytes()
+
+
+def test_each_rank_takes_its_own_gpu(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert distributed.own_device("cuda") == "cuda:3"
+    with pytest.raises(SettingError, match="CUDA_VISIBLE_DEVICES"):
+        distributed.own_device("cuda:0")
+
+
+@pytest.mark.parametrize("model, recipe", [*((model, "fast") for model in MODELS), ("vanilla", "paper")])
+def test_mixed_precision_follows_float32(model, recipe):
+    corpus, losses = read_corpus(TINY), {}
+    options = {"model": model, "recipe": recipe, "embedding_dim": 8, "max_length": 8, "batch_size": 24, "epochs": 1}
+    for precision in "float32", "bfloat16":
+        trained = fit(corpus.texts, corpus.labels, precision=precision, progress=False, **options)
+        assert {weight.dtype for weight in trained.classifier.network.state_dict().values()} == {torch.float32}
+        losses[precision] = trained.run.history[0]["loss"]
+    assert losses["bfloat16"] != losses["float32"]
+    assert losses["bfloat16"] == pytest.approx(losses["float32"], rel=0.05)
+
+
+if __name__ == "__main__":
+    run_rank()
