@@ -3,6 +3,7 @@
 The interpreter usually takes long steps, which leave a small problem in one tile. Here it takes a GPU's.
 """
 
+import itertools
 import os
 import subprocess
 import sys
@@ -229,6 +230,34 @@ def test_bad_positions_become_no_address_even_unchecked(tiled, monkeypatch, reti
     hidden = torch.randn(5 if index else 9, 12, requires_grad=True)
     layer.topic_vectors(hidden, offsets=torch.tensor(offsets), index=index and torch.tensor(index)).sum().backward()
     assert watched
+
+
+HARD_SCALES = {
+    "usual": {},
+    "small arguments": {"query_weight": 1e-3, "query_bias": 1e-3, "key_weight": 1e-3, "score_weight": 1e3},
+    "barely factored": {"query_weight": 0.15, "query_bias": 0.15, "key_weight": 0.01, "score_weight": 100},
+    "peaked softmax": {"score_weight": 100},
+    "large inputs": {"hidden": 30},
+}
+
+
+@both_weightings
+@pytest.mark.parametrize(
+    "kind, case", [*itertools.product([torch.float32, torch.float16], HARD_SCALES), (torch.bfloat16, "usual")], ids=str
+)
+def test_the_approximate_instructions_are_accurate_enough(tiled, monkeypatch, architecture, kind, case):
+    """Where the interpreter would compute exactly, it errs as far as an NVIDIA GPU may. In bfloat16 the rounding of
+    the keys outweighs those errors, so one case covers its own instruction."""
+    if not tiled.simulated:
+        pytest.skip("a GPU runs the instructions themselves")
+    monkeypatch.setattr(runtime, "hardware", lambda device: "ampere")
+    monkeypatch.setitem(plan.TILES, "ampere", plan.TILES["interpreter"])
+    used = triton_interpreter.approximate_as_ptx(monkeypatch)
+    problem = make_problem(tiled, architecture, length=37, width=21, topics=5, attention_dim=35, dtype=kind)
+    for name, tensor in problem.tensors.items():
+        tensor *= HARD_SCALES[case].get(name, 1)
+    assert_accurate(problem, tiled)
+    assert used
 
 
 @pytest.mark.parametrize(

@@ -42,28 +42,28 @@ def compiled():
         yield ask
 
 
-def configurations():
-    """Every target, dtype and kind of weights, with the layouts and gates in turn: each target gets each layout for
-    both kinds. The default cases have every target, dtype and kernel between them."""
-    default = {
-        ("sm_90", "bfloat16", False),
-        ("sm_90", "float32", False),
-        ("sm_90", "bfloat16", True),
-        ("sm_80", "tf32", True),
-        ("sm_89", "float64", True),
-        ("sm_75", "float16", False),
-        ("gfx942", "bfloat16", False),
+def case_of(target, dtype, per_topic):
+    """The layouts, gates and results take turns, so that each target gets each layout for both kinds of weights."""
+    turn = list(SHARED_MEMORY).index(target) + DTYPES.index(dtype)
+    return {
+        "target": target,
+        "dtype": dtype,
+        "per_topic": per_topic,
+        "layout": LAYOUTS[(turn + 2 * per_topic) % 3],
+        "feature_gate": bool((turn + per_topic) % 2),
+        "upstream": ["summary", "topic_vectors"] if turn % 2 else [],
     }
-    for turn, target in enumerate(SHARED_MEMORY):
-        for (place, dtype), per_topic in itertools.product(enumerate(DTYPES), (False, True)):
-            if dtype == "tf32" and target in ("sm_75", "gfx942"):  # there it is float32's configuration
-                continue
-            layout = LAYOUTS[(turn + place + 2 * per_topic) % 3]
-            case = {"target": target, "dtype": dtype, "per_topic": per_topic, "layout": layout}
-            case["feature_gate"] = bool((turn + place + per_topic) % 2)
-            case["upstream"] = ["summary", "topic_vectors"] if (turn + place) % 2 else []
-            name = f"{target}-{dtype}-{'per_topic' if per_topic else 'shared'}-{layout}"
-            yield pytest.param(case, id=name, marks=() if (target, dtype, per_topic) in default else pytest.mark.slow)
+
+
+def configurations():
+    """Every target, dtype and kind of weights. The default cases have every kernel and layout between them."""
+    default = [("sm_90", "bfloat16", False), ("sm_90", "float32", False), ("sm_90", "bfloat16", True)]
+    for fields in itertools.product(SHARED_MEMORY, DTYPES, (False, True)):
+        (target, dtype, per_topic), case = fields, case_of(*fields)
+        if dtype != "tf32" or target not in ("sm_75", "gfx942"):  # there it is float32's configuration
+            name = f"{target}-{dtype}-{'per_topic' if per_topic else 'shared'}-{case['layout']}"
+            marks = () if fields in [*default, ("gfx942", "bfloat16", False)] else pytest.mark.slow
+            yield pytest.param(case, id=name, marks=marks)
 
 
 @pytest.mark.parametrize("case", list(configurations()))
@@ -90,11 +90,11 @@ def test_a_configuration_suits_its_gpu(compiled, case):
             assert all(re.fullmatch(r"atom\.global\.gpu\.acq_rel\.add\.[us]32", atomic) for atomic in atomics), name
 
 
-@pytest.mark.parametrize("dtype, layout", [("bfloat16", "packed"), ("float32", "padded")])
-def test_instructions_for_each_term(compiled, dtype, layout):
+@pytest.mark.parametrize("dtype, change", [("bfloat16", {}), ("bfloat16", {"layout": "padded"}), ("float32", {})])
+def test_instructions_for_each_term(compiled, dtype, change):
     """A multiprocessor issues 8 instructions in the time of a special-function one. Neither may become the bound."""
-    gate = {"feature_gate": True} if dtype == "float32" else {}
-    forward, backward = (kernel["tanh"] for kernel in compiled(dtype=dtype, layout=layout, **gate) if "tanh" in kernel)
+    step = compiled(**case_of("sm_90", dtype, False) | change)
+    forward, backward = (kernel["tanh"] for kernel in step if "tanh" in kernel)
     (instructions, special), (backward_instructions, backward_special) = forward["factored"], backward["factored"]
     assert instructions <= 4.8 and special <= 36 / 64
     assert backward_instructions <= 9.3 and backward_special <= 66 / 64
@@ -104,9 +104,9 @@ def test_instructions_for_each_term(compiled, dtype, layout):
 def test_new_shapes_compile_nothing(compiled):
     lengths = [1, 2, 16, 17, 32, 512, 2048, 2049, 4096, 100_000, *range(3, 573, 3)]
     shapes = [{"batch": batch, "length": length} for batch, length in zip(itertools.cycle([1, 16, 33, 256]), lengths)]
-    steps = [compiled(dtype="bfloat16", layout="packed", **shape) for shape in shapes]
+    steps = [compiled(**case_of("sm_90", "bfloat16", True), **shape) for shape in shapes]
     assert len(steps) == 200
-    assert len({kernel["hash"] for step in steps for kernel in step}) == 8
+    assert len({kernel["hash"] for step in steps for kernel in step}) == 10  # with the topic vectors' two
 
 
 # Sizes change the tiles' shapes and so the layouts, which the interpreter knows nothing of.

@@ -18,7 +18,7 @@ import tempfile
 import traceback
 from collections import Counter
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from unittest import mock
 
@@ -30,6 +30,7 @@ from triton.runtime.jit import JITFunction
 from tae_fast.backends import triton as backend
 from tae_fast.backends import triton_runtime as runtime
 from tae_fast.backends.interface import Inputs, Needs, Upstream
+from tae_fast.kernels.plan import TILES
 from tae_fast.tokens import Tokens
 
 
@@ -52,6 +53,7 @@ class Case:
     topics: int = 30
     attention_dim: int = 256
     gate_dim: int | None = None
+    tiles: dict[str, int] = field(default_factory=dict)  # changes to `plan.Tiles`
 
     def inputs(self):
         """On the meta device, where every address is 0 and so aligned, as a GPU's allocations are."""
@@ -88,11 +90,11 @@ class AbsentGPU:
 
 
 @contextmanager
-def pretend(target, dtype):
-    driver, run = AbsentGPU(target), JITFunction.run
+def pretend(case):
+    driver, run = AbsentGPU(case.target), JITFunction.run
     hardware = runtime.hardware_of(driver.get_current_target())
     triton.runtime.driver.set_active(driver)
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if case.dtype == "tf32" else "ieee"
     compiled = []
 
     def warm_up(kernel, *arguments, **options):
@@ -100,6 +102,7 @@ def pretend(target, dtype):
 
     with (
         mock.patch.object(JITFunction, "run", warm_up),
+        mock.patch.dict(TILES, {hardware: TILES[hardware]._replace(**case.tiles)}),
         mock.patch.object(runtime, "REMEMBERS", False),
         mock.patch.object(runtime, "hardware", lambda device: hardware),
         mock.patch.object(runtime, "device_guard", lambda device: nullcontext()),
@@ -111,7 +114,7 @@ def launches_of(case):
     """The arguments of `runtime.launch`, for each launch of the forward and of the backward."""
     inputs, launches = case.inputs(), []
     with (
-        pretend(case.target, case.dtype),
+        pretend(case),
         mock.patch.object(runtime, "launch", lambda *launch: launches.append(launch)),
     ):
         output, saved = backend.forward(inputs, any(case.needs))
@@ -128,7 +131,7 @@ def launches_of(case):
 
 
 def compile_launch(case, launch):
-    with pretend(case.target, case.dtype) as compiled:
+    with pretend(case) as compiled:
         runtime.launch(*launch)
     return compiled[0]
 

@@ -130,9 +130,9 @@ def check(stub: ctypes.CDLL, driver: Any) -> None:
 
     ctypes.c_void_p.in_dll(stub, "observer").value = ctypes.cast(observe, ctypes.c_void_p).value
     with mock.patch.object(runtime, "launch", checked):
-        for stream in 2**40, 2**40 + 1:
-            driver.get_current_stream = lambda device, stream=stream: stream
-            every_launch()
+        driver.get_current_stream = lambda device: 2**40 + len(launched)  # one that changes
+        every_launch()
+        every_launch()
     assert runtime._compiled
     print(*sorted(launched))
 
