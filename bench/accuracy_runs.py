@@ -18,6 +18,7 @@ from torch.nn.functional import embedding_bag
 import cost
 from tae_fast import TAE
 from tae_fast.classify.data.corpus import read_corpus
+from tae_fast.classify.data.records import Layout
 from tae_fast.classify.folder import load
 from tae_fast.classify.metrics import Propensity, measure
 from tae_fast.classify.training.loop import Trainer, start
@@ -28,7 +29,7 @@ def splits(folder):
     """The training and test documents: in AttentionXML's layout, plain or as .xz, or in fastText's two files."""
     if train := next(folder.glob("*.train"), None):
         test = next(path for path in (train.with_suffix(".test"), train.with_suffix(".valid")) if path.exists())
-        return read_corpus(train), read_corpus(test)
+        return tuple(read_corpus(path, layout=Layout(format="fasttext")) for path in (train, test))
     with tempfile.TemporaryDirectory() as unpacked:
         for path in (packed := list(folder.glob("*.txt.xz"))):
             Path(unpacked, path.stem).write_bytes(lzma.decompress(path.read_bytes()))

@@ -46,7 +46,8 @@ def rankings(texts, labels, test_texts, our_features, threads):
             for own, row in zip(labels, features, strict=True):
                 print(",".join(map(numbers.get, own)), *(f"{i}:{x:.5f}" for i, x in _features(row)), file=file)
         began = began[0] + time.perf_counter() - paused[0], began[1] + time.process_time() - paused[1]
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # its log
+        for stream in 1, 2:  # its log and its progress bars
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         model = omikuji.Model.train_on_data(str(path), n_threads=threads)
     cost = spent(*began)
     rows = matrix(test_texts, "transform")
