@@ -19,9 +19,12 @@ import cost
 from tae_fast import TAE
 from tae_fast.classify.data.corpus import read_corpus
 from tae_fast.classify.data.records import Layout
+from tae_fast.classify.data.words import split_words
 from tae_fast.classify.folder import load
 from tae_fast.classify.metrics import Propensity, measure
+from tae_fast.classify.settings import Settings
 from tae_fast.classify.training.loop import Trainer, start
+from tae_fast.classify.training.recipes import Counts, choose
 
 
 @cache
@@ -41,7 +44,9 @@ def omikuji(folder, our_features):
 
     train, test = splits(folder)
     texts = train.texts, train.labels, test.texts
-    rankings, spent = cost.in_new_process(omikuji_peer.rankings, *texts, our_features, torch.get_num_threads())
+    words = Counter(word for text in train.texts for word in split_words(text, Settings.max_length))
+    leading = our_features and choose({}, Counts(len(train.texts), 1, words), False)[0].leading_words
+    rankings, spent = cost.in_new_process(omikuji_peer.rankings, *texts, our_features, leading, torch.get_num_threads())
     counts = Counter(label for labels in train.labels for label in labels)
     return measure(test.labels, rankings, Propensity(counts, len(train.texts))) | spent
 

@@ -12,27 +12,26 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from cost import spent
 
 WORDS = 500  # read from the start of a document, as by our models
-LEADING = 10  # words that the default recipe counts once more
 
 
 def _features(row):
     return list(zip(row.indices.tolist(), row.data.tolist(), strict=True))
 
 
-def rankings(texts, labels, test_texts, our_features, threads):
+def rankings(texts, labels, test_texts, runs, leading, threads):
     """The five likeliest labels of each test text, and what training cost. Writing Omikuji's input file is free.
 
-    `our_features` adds what the default recipe has beyond words: runs of 4 letters, and weight on the first words.
+    The default recipe has two things beyond words: `runs` of 4 letters, and `leading` words that count once more.
     """
     began = time.perf_counter(), time.process_time()
     vectorizers = [TfidfVectorizer(sublinear_tf=True, min_df=2)]
-    if our_features:
+    if runs:
         vectorizers.append(TfidfVectorizer(sublinear_tf=True, min_df=2, analyzer="char_wb", ngram_range=(4, 4)))
 
     def matrix(documents, method):
         cut = [" ".join(text.split()[:WORDS]) for text in documents]
-        if our_features:
-            cut = [" ".join([*text.split(None, LEADING)[:LEADING], text]) for text in cut]
+        if leading:
+            cut = [" ".join([*text.split(None, leading)[:leading], text]) for text in cut]
         parts = [getattr(vectorizer, method)(cut) for vectorizer in vectorizers]
         return (hstack(parts).tocsr() / len(parts) ** 0.5).sorted_indices()
 

@@ -49,7 +49,9 @@ def show(title, results):
     first = next(iter(results.values()))[0]
     for name, (seconds, peak) in results.items():
         ratio = statistics.median(base / own for base, own in zip(first, seconds, strict=True))
-        print(f"    {name:28}{1e3 * statistics.median(seconds):10.1f} ms{ratio:8.2f}x as fast{peak:8.2f} GB", flush=True)
+        print(
+            f"    {name:28}{1e3 * statistics.median(seconds):10.1f} ms{ratio:8.2f}x as fast{peak:8.2f} GB", flush=True
+        )
 
 
 def synthetic(documents, length, labels):
@@ -79,7 +81,11 @@ def main():
         train, test = splits(given.corpus)
         labels = sorted({label for own in train.labels for label in own})
         sample = random.Random(0).sample(train.texts, min(2000, len(train.texts)))
-        job = sample, [labels[row :: len(sample)] for row in range(len(sample))], test.texts[:: 1 + len(test.texts) // 2000]
+        job = (
+            sample,
+            [labels[row :: len(sample)] for row in range(len(sample))],
+            test.texts[:: 1 + len(test.texts) // 2000],
+        )
         contenders = {"PYTHON's default": (given.against, "predict", *job), "the default": (here, "predict", *job)}
         show(f"predicting {len(job[2]):,} texts", race(contenders, given.rounds))
     if "labels" in given.only:

@@ -66,7 +66,7 @@ class Lists:
         `leading` places once more. Their order is lost."""
         owners = self.owners
         pairs = owners << 32 | self.values
-        again = pairs[np.arange(len(pairs)) < self.offsets[owners] + leading]
+        again = np.unique(pairs[np.arange(len(pairs)) < self.offsets[owners] + leading])
         pairs, counts = np.unique(pairs, return_counts=True)
         pairs = np.sort(np.concatenate([np.repeat(pairs, np.rint(1 + np.log(counts)).astype(np.int64)), again]))
         return Lists(pairs.astype(np.int32), pairs.searchsorted(np.arange(len(self) + 1) << 32))

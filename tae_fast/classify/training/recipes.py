@@ -15,6 +15,7 @@ from tae_fast.classify.settings import RECIPES, Settings
 
 MOST_WORDS, MOST_RUNS = 60_000, 30_000
 FEW_TOKENS = 20_000  # below this, even a word that comes once is worth a row
+LONG_TEXT = 64  # words on average, from which a text is taken to be a title or a lead, and a body
 MANY_LABELS = 2_000  # from here on, the head's backward is worth sampling
 VECTOR_SPREAD = 0.03  # the standard deviation at which the fast recipe starts learned vectors
 
@@ -48,6 +49,7 @@ def _worth_a_row(found: Counter[str], counts: Counts, most: int) -> int:
 
 
 def _fast(given: Settings, options: Mapping[str, Any], counts: Counts, frozen_vectors: bool) -> dict[str, Any]:
+    long = counts.words.total() >= LONG_TEXT * counts.documents
     batch_size = _clip(1 << (counts.documents // 80).bit_length(), 8, 32 if given.reads_order else 256)
     return {
         "gate": "feature",
@@ -62,9 +64,9 @@ def _fast(given: Settings, options: Mapping[str, Any], counts: Counts, frozen_ve
         "learning_rate": 2e-3,
         "validation_size": _clip(counts.documents // 20, 200, 1_500),
         "word_dropout": 0.2 if frozen_vectors else 0.5,
-        "feature_dropout": 0.2,
+        "feature_dropout": 0.1 if long else 0.3,
         "damp_repeats": not given.reads_order,
-        "leading_words": 10,
+        "leading_words": 10 if long else 0,
         "normalize": True,
         "gradient_floor": 0.02 if counts.labels >= MANY_LABELS else 0.0,
     }
