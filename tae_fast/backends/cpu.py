@@ -34,7 +34,7 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     scores = attention if tokens.index is None else chunks.empty(chunks.slots, chunks.topics, wide)
     summary = chunks.empty(tokens.documents, chunks.width if inputs.feature_gate else chunks.topics, wide)
     kept_rows, kept_columns = inputs.kept_shape(training)
-    kept = chunks.empty(kept_rows, kept_columns, dtype)
+    kept = chunks.empty(kept_rows, kept_columns, dtype, sparse=8 * chunks.slots < chunks.rows)
     encoding = {
         **chunks.gate,
         "scores": scores.data_ptr(),

@@ -49,11 +49,12 @@ class Batch:
             tokens.check()  # says what is wrong
             raise RuntimeError("offsets or index changed during the call")
 
-    def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        """A large buffer is new memory on every call, and faulting it in by small pages costs more than filling it."""
+    def empty(self, rows: int, columns: int, dtype: torch.dtype, sparse: bool = False) -> Tensor:
+        """A large buffer is new memory on every call, and faulting it in by small pages costs more than filling it.
+        That does not hold for a `sparse` one, of which few rows are ever written."""
         new = self.values.new_empty
         tensor = new(rows, columns) if dtype is self.dtype else new(rows, columns, dtype=dtype)  # the first is faster
-        if (size := rows * columns * dtype.itemsize) >= HUGE_BYTES:
+        if (size := rows * columns * dtype.itemsize) >= HUGE_BYTES and not sparse:
             load_extension("_cpu").advise_huge_pages(address=tensor.data_ptr(), bytes=size)
         return tensor
 
