@@ -92,8 +92,9 @@ class Chunks(Batch):
         }
         self.topic_step = max(1, CHUNK_COLUMNS // self.attention_dim) if self.per_topic else topics
         self.by_onednn = self.slots >= products.STEP and products.takes_onednn(self.product)
-        if self.by_onednn:  # a chunk is then one call of it, and per-topic keys are wider
-            self.chunk_slots = min(self.slots, products.BLOCK // 2 if self.per_topic else products.BLOCK)
+        if self.by_onednn:  # a chunk is then one call of it, and a shorter one if keys or rows are wide
+            wide_chunk = self.per_topic or self.width >= CHUNK_COLUMNS
+            self.chunk_slots = min(self.slots, products.BLOCK // 2 if wide_chunk else products.BLOCK)
         else:
             self.chunk_slots = min(self.slots, CHUNK_ROWS * min(self.threads, 8))
         self._buffers: dict[str, Tensor] = {}
