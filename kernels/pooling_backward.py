@@ -18,6 +18,14 @@ from tae_fast.kernels.layout import divide, locate, real_tokens, rows_of
 from tae_fast.kernels.primitives import holding, kernel, load_rows, load_wide, steps, sum_parts
 
 
+@triton.jit
+def _upstream(
+    grad_attention_ptr: tl.tensor, attention: tl.tensor, tokens: tl.tensor, real: tl.tensor, plan: tl.constexpr
+) -> tl.tensor:
+    """The gradient that came back to the attention, [BR, PN], but 0 where that is 0: an entropy's is infinite there."""
+    return tl.where(attention != 0, load_rows(grad_attention_ptr, tokens, real, plan.topics, plan.padded_topics), 0)
+
+
 @kernel
 def alignment_kernel(
     attention_ptr: tl.tensor,  # [T, N]
@@ -77,7 +85,7 @@ def alignment_kernel(
             tl.store(alignments_ptr + 2 * tokens + 1, means, real)
             of_means += attention * means[:, None]
         if grad_attention_ptr is not None:
-            of_upstream += attention * load_rows(grad_attention_ptr, tokens, real, plan.topics, plan.padded_topics)
+            of_upstream += attention * _upstream(grad_attention_ptr, attention, tokens, real, plan)
     partial_ptrs = holding(partials_ptr, tl.float64) + slot.to(tl.int64) * 4 * plan.topics + topics
     tl.store(partial_ptrs, tl.sum(mass, 0), topics < plan.topics)
     tl.store(partial_ptrs + plan.topics, tl.sum(of_alignments, 0), topics < plan.topics)
@@ -156,8 +164,7 @@ def softmax_backward_kernel(
             means = load_wide(alignments_ptr + 2 * tokens + 1, real)
             centred = gate[None, :] * centred + grad_summary[None, :] * (means[:, None] - expected_mean[None, :])
         if grad_attention_ptr is not None:
-            upstream = load_rows(grad_attention_ptr, tokens, real, plan.topics, plan.padded_topics)
-            centred += upstream - expected_upstream[None, :]
+            centred += _upstream(grad_attention_ptr, attention, tokens, real, plan) - expected_upstream[None, :]
         grad_scores = tl.where(real[:, None], attention * (centred - rest[None, :]), 0)
         places = tokens[:, None] * plan.topics + topics[None, :]
         tl.store(grad_scores_ptr + places, grad_scores, inside[:, None] & live[None, :])
