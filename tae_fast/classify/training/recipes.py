@@ -62,7 +62,7 @@ def _fast(given: Settings, options: Mapping[str, Any], counts: Counts, frozen_ve
         "patience": 0 if "epochs" in options else _clip(30_000 // counts.documents, 2, 10),
         "batch_size": batch_size,
         "learning_rate": 2e-3,
-        "validation_size": _clip(counts.documents // 20, 200, 1_500),
+        "validation_size": _clip(counts.documents // 20, 100, 1_500),
         "word_dropout": 0.2 if frozen_vectors else 0.5,
         "feature_dropout": 0.1 if long else 0.3,
         "damp_repeats": not given.reads_order,
