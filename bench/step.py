@@ -1,6 +1,6 @@
 """Vanilla-TAE's whole training step, and prediction, beside another installation of tae_fast, in turns.
 
-    python bench/step.py CORPUS [--against PYTHON] [--only train predict labels growth]
+    python bench/step.py CORPUS [--against PYTHON] [--only layer train predict labels growth]
 
 Each contender is a process of its own, which does one unit of work when asked. "padded" is what any release offers: the
 padded call, dense targets and dense Adam. It runs under PYTHON if that is given.
@@ -66,7 +66,7 @@ def main():
     parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, metavar="CORPUS")
     parser.add_argument("--against", default=sys.executable, metavar="PYTHON")
-    parser.add_argument("--only", nargs="+", default=["train", "predict", "labels", "growth"])
+    parser.add_argument("--only", nargs="+", default=["layer", "train", "predict", "labels", "growth"])
     parser.add_argument("--rounds", type=int, default=9)
     given, here = parser.parse_args(), sys.executable
 
@@ -74,6 +74,12 @@ def main():
         recipes = {f"{name} recipe": (here, "recipe", texts, labels, batch, name) for name in ("paper", "fast")}
         return race({"padded": (given.against, "padded", texts, labels, batch), **recipes}, given.rounds)
 
+    if "layer" in given.only:
+        for batch, length, share, repeats in (40, 500, 1, 3), (40, 500, 0.25, 10), (1, 32, 1, 200):
+            for training in False, True:
+                job = "layer", batch, length, share, training, repeats
+                title = f"{repeats} {'steps' if training else 'forwards'} of TAE, {batch} x {length}, {share:.0%} real"
+                show(title, race({"PYTHON's": (given.against, *job), "this one": (here, *job)}, given.rounds))
     if "train" in given.only:
         train, _ = splits(given.corpus)
         show("a step on 128 documents", steps(train.texts, train.labels, 128))

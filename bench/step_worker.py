@@ -1,6 +1,6 @@
 """A contender of step.py: for each line of input, it does one unit of work and prints the seconds and its peak GB.
 
-`padded` and `predict` use only what tae_fast documents, so they run under any release.
+`layer`, `padded` and `predict` use only what tae_fast documents, so they run under any release.
 """
 
 import pickle
@@ -47,6 +47,23 @@ def padded(texts, labels, size):
         optimizer.step()
         optimizer.zero_grad()
         del logits, targets
+        yield
+
+
+def layer(batch, length, share, training, repeats):
+    """TAE alone, on padded documents of which `share` is real."""
+    from tae_fast import TAE
+
+    torch.manual_seed(0)
+    tae, hidden = TAE(300), torch.randn(batch, length, 300, requires_grad=True)
+    mask = (torch.arange(length) < share * length).expand(batch, -1)
+    torch.set_grad_enabled(training)
+    while True:
+        yield
+        for _ in range(repeats):
+            output = tae(hidden, mask)
+            if training:
+                torch.autograd.grad(output.sum(), [hidden, *tae.parameters()])
         yield
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 import peers
 from tae_fast import TAE, BackendUnavailable, backends
 from tae_fast.backends import cpu_chunks, cpu_products
+from tae_fast.internals import onednn_product
 
 Call = Callable[[], object]
 AUTHORS = {"per_topic": True, "gate": "feature"}
@@ -114,6 +115,18 @@ class Workload:
                     cpu_products.project(keys, part, grad_states, add=index > 0)
                     cpu_products.add_outer(keys, states, grad_weight[:columns])
 
+        def onednn_products() -> None:
+            """As the layer does, it leaves each result where oneDNN puts it."""
+            for rows in states.split(cpu_products.BLOCK // (2 if self.layer.per_topic else 1)):
+                copies: dict[int, Tensor] = {}
+                for part in weight.split(columns):
+                    projected = onednn_product(rows, part.T)
+                    if self.training:
+                        onednn_product(projected, part)
+                        cpu_products.add_outer(projected, rows, grad_weight[:columns], copies)
+
+        if states.is_cpu and cpu_products.takes_onednn(states.dtype):
+            return {"nn.Linear": self.call(peers.projection), "bare products": onednn_products}
         return {"nn.Linear": self.call(peers.projection), "bare products": products if states.is_cpu else gpu_products}
 
 

@@ -14,6 +14,7 @@ BackendName = Literal["auto", "triton", "native", "reference"]
 GATES = get_args(Gate)
 BACKENDS = get_args(BackendName)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_DENSE = torch.strided
 
 
 def check_switches(gate: str, backend: str) -> None:
@@ -26,7 +27,7 @@ def check_switches(gate: str, backend: str) -> None:
 def _check_dense(name: str, tensor: object, device: torch.device | None) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
-    if tensor.layout != torch.strided:
+    if tensor.layout is not _DENSE:
         raise TypeError(f"{name} must be a dense tensor, but has the layout {tensor.layout}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} must be on hidden's device, {device}, but is on {tensor.device}")
@@ -102,8 +103,10 @@ def check_packed(
 def check_weights(hidden: Tensor, weights: dict[str, Tensor], feature_gate: bool) -> None:
     device, dtype = hidden.device, hidden.dtype
     for name, weight in weights.items():
-        _check_dense(name, weight, device)
-        if weight.dtype != dtype:
+        if not (
+            isinstance(weight, Tensor) and weight.dtype is dtype and weight.layout is _DENSE and weight.device == device
+        ):
+            _check_dense(name, weight, device)
             raise TypeError(
                 f"hidden is {dtype} but {name} is {weight.dtype}: convert one of them, or call under torch.autocast"
             )

@@ -1,7 +1,7 @@
 """TAE with the weights as arguments."""
 
 import sys
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from tae_fast.ops import Call, Results, without_autocast
 from tae_fast.tokens import real_tokens, unnest
 
 __all__ = ["Attention", "attention", "tae", "topic_vectors"]
+
+WEIGHTS = "topics", "query_weight", "key_weight", "score_weight", "gate_down", "gate_up", "query_bias"
 
 
 class Attention(NamedTuple):
@@ -38,19 +40,12 @@ def _encode(
     hidden: Tensor,
     mask: Tensor | None,
     with_vectors: bool,
-    *,
-    topics: Tensor,
-    query_weight: Tensor,
-    key_weight: Tensor,
-    score_weight: Tensor,
-    gate_down: Tensor,
-    gate_up: Tensor,
-    query_bias: Tensor | None = None,
-    offsets: Tensor | None = None,
-    index: Tensor | None = None,
-    max_length: int | None = None,
-    gate: Gate = "topic",
-    backend: BackendName = "auto",
+    weights: dict[str, Any],
+    offsets: Tensor | None,
+    index: Tensor | None,
+    max_length: int | None,
+    gate: Gate,
+    backend: BackendName,
 ) -> tuple[Call, Results | reference.Encoding]:
     """Checks the arguments, once, and runs the backend."""
     arguments.check_switches(gate, backend)
@@ -65,16 +60,6 @@ def _encode(
         arguments.check_packed(hidden, mask, offsets, index, max_length)
         hidden = hidden.squeeze(0) if hidden.dim() == 3 else hidden
 
-    weights = {
-        "topics": topics,
-        "query_weight": query_weight,
-        "key_weight": key_weight,
-        "score_weight": score_weight,
-        "gate_down": gate_down,
-        "gate_up": gate_up,
-    }
-    if query_bias is not None:
-        weights["query_bias"] = query_bias
     if (dtype := internals.autocast_dtype(hidden.device)) is not None:
         hidden = _autocast(hidden, dtype)
         weights = {name: _autocast(weight, dtype) for name, weight in weights.items()}
@@ -122,28 +107,62 @@ def _explain(call: Call, results: Results | reference.Encoding) -> Attention:
     return Attention(attention.mT.to(dtype), gate.to(dtype), share.to(dtype))
 
 
-@overload
+def _named(*weights: Tensor | None) -> dict[str, Any]:
+    named = dict(zip(WEIGHTS, weights, strict=True))
+    if named["query_bias"] is None:
+        del named["query_bias"]
+    return named
+
+
 def tae(
-    hidden: Tensor, mask: Tensor | None = None, *, return_attention: Literal[False] = False, **keywords: Any
-) -> Tensor: ...
-@overload
-def tae(
-    hidden: Tensor, mask: Tensor | None = None, *, return_attention: bool, **keywords: Any
-) -> tuple[Tensor, Attention] | Any: ...
-def tae(hidden: Tensor, mask: Tensor | None = None, *, return_attention: bool = False, **keywords: Any) -> Any:
-    """`TAE.forward`. Its keywords `offsets`, `index` and `max_length` are joined by the constructor's `gate` and
-    `backend`, and by the weights: `topics`, `query_weight`, `key_weight`, `score_weight`, `gate_down`, `gate_up` and
-    optionally `query_bias`. A `key_weight` of [N, A, D] means per-topic weights."""
-    call, results = _encode(hidden, mask, False, **keywords)
+    hidden: Tensor,
+    mask: Tensor | None = None,
+    *,
+    topics: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    score_weight: Tensor,
+    gate_down: Tensor,
+    gate_up: Tensor,
+    query_bias: Tensor | None = None,
+    offsets: Tensor | None = None,
+    index: Tensor | None = None,
+    max_length: int | None = None,
+    gate: Gate = "topic",
+    backend: BackendName = "auto",
+    return_attention: bool = False,
+) -> Any:
+    """`TAE.forward`. The weights are named and shaped as the parameters of `TAE`, and a `key_weight` of [N, A, D] means
+    per-topic weights."""
+    weights = _named(topics, query_weight, key_weight, score_weight, gate_down, gate_up, query_bias)
+    call, results = _encode(hidden, mask, False, weights, offsets, index, max_length, gate, backend)
     return (results.output, _explain(call, results)) if return_attention else results.output
 
 
 def attention(hidden: Tensor, mask: Tensor | None = None, **keywords: Any) -> Attention:
     """`TAE.attention`, with the keywords of `tae`."""
-    return _explain(*_encode(hidden, mask, False, **keywords))
+    _, found = tae(hidden, mask, **keywords, return_attention=True)
+    return found
 
 
-def topic_vectors(hidden: Tensor, mask: Tensor | None = None, **keywords: Any) -> Tensor:
-    """`TAE.topic_vectors`, with the keywords of `tae`."""
-    _, results = _encode(hidden, mask, True, **keywords)
+def topic_vectors(
+    hidden: Tensor,
+    mask: Tensor | None = None,
+    *,
+    topics: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    score_weight: Tensor,
+    gate_down: Tensor,
+    gate_up: Tensor,
+    query_bias: Tensor | None = None,
+    offsets: Tensor | None = None,
+    index: Tensor | None = None,
+    max_length: int | None = None,
+    gate: Gate = "topic",
+    backend: BackendName = "auto",
+) -> Tensor:
+    """`TAE.topic_vectors`."""
+    weights = _named(topics, query_weight, key_weight, score_weight, gate_down, gate_up, query_bias)
+    _, results = _encode(hidden, mask, True, weights, offsets, index, max_length, gate, backend)
     return results.topic_vectors.to(results.output.dtype)

@@ -138,8 +138,9 @@ class TAE(LateStart):
         """
         if "ft_compute_sample_grad" in self.__dict__:  # Opacus has prepared this layer
             opacus.keep_mask(self, mask, offsets is None and not return_attention and not hidden.is_nested)
-        layout: dict[str, Any] = {"offsets": offsets, "index": index, "max_length": max_length}
-        return tae(hidden, mask, **layout, return_attention=return_attention, **self._keywords())
+        keywords = self._keywords()
+        keywords.update(offsets=offsets, index=index, max_length=max_length, return_attention=return_attention)
+        return tae(hidden, mask, **keywords)
 
     def attention(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Attention:
         """Each topic's attention, the gate, and each token's share of the output, for the input of `forward`."""

@@ -135,7 +135,7 @@ def _run(call: Call, work: Callable[[Backend], Result]) -> Result:
 
 
 def _is_empty(tokens: Tokens) -> bool:
-    return not (tokens.documents and tokens.total and tokens.values.shape[0])
+    return not (tokens.documents and tokens.values.numel() and (tokens.index is None or tokens.index.numel()))
 
 
 def _empty_results(*arguments: Any) -> Results:

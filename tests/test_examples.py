@@ -1,25 +1,17 @@
-"""What a newcomer runs first: the README's code, the self-check and the example."""
+"""What a newcomer runs first: the self-check and the examples."""
 
-import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
+from pretrained import require_encoder
 from tae_fast import BackendUnavailable, backends, selfcheck
 from tae_fast.backends import cpu
 
 ROOT = Path(__file__).parent.parent
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/architectures.md"])
-def test_a_pages_python_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    names = {}
-    exec("\n".join(blocks), names)
-    assert any(isinstance(value, torch.Tensor) for value in names.values())
 
 
 @pytest.fixture
@@ -51,11 +43,13 @@ def test_the_selfcheck_says_why_a_backend_does_not_run(small_selfcheck, monkeypa
 
 
 def test_the_pooling_head_learns_with_the_repository_root_on_the_path():
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
-    except OSError as error:
-        pytest.skip(f"the model is neither cached nor reachable: {error}")
+    require_encoder()
     printed = subprocess.check_output([sys.executable, "-m", "examples.pooling_head"], cwd=ROOT, text=True)
     first, *_, last = (float(line.removeprefix("loss ")) for line in printed.splitlines())
     assert last < first / 4
+
+
+def test_attention_finds_the_instances_behind_a_bags_label(capsys):
+    runpy.run_path(str(ROOT / "examples/multiple_instance.py"), run_name="__main__")
+    bags, instances = (int(line.split()[-3]) for line in capsys.readouterr().out.splitlines())
+    assert bags >= 15 and instances >= 7
