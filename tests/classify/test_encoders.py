@@ -95,6 +95,9 @@ def test_a_frozen_encoder_gives_the_librarys_states_after_saving(tmp_path, no_pl
     torch.testing.assert_close(our_states(loaded, texts), library_states(source, texts))
     np.testing.assert_array_equal(loaded.predict_proba(TEXTS), model.predict_proba(TEXTS))
     assert len(loaded.predict(["rain " * 100])) == 1  # cut to the positions that there are
+    backbone = loaded.classifier.network.backbone.requires_grad_()
+    our_states(loaded, texts).sum().backward()
+    assert all(weight.grad is not None for weight in backbone.parameters())  # DistributedDataParallel needs that
 
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])

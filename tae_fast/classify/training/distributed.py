@@ -92,10 +92,7 @@ class Replica(Learner):
         maybe_sparse = [network.embedding.weight, *[network.head.weight] * bool(settings.gradient_floor)]
         self.tables = [weight for weight in maybe_sparse if weight.requires_grad]
         dense = [weight for weight in network.parameters() if weight.requires_grad and weight not in set(self.tables)]
-        self.parallel = nn.parallel.DistributedDataParallel(
-            _Dense(super().loss, dense),
-            find_unused_parameters=bool(settings.encoder),  # an encoder may have spares
-        )
+        self.parallel = nn.parallel.DistributedDataParallel(_Dense(super().loss, dense))
         trainer.optimizers[0].register_step_pre_hook(self._average_tables)
         for module in network.modules():
             if isinstance(module, Normalize):
@@ -168,9 +165,10 @@ def lead() -> Iterator[Callable[[Trainer], int]]:
 
     try:
         yield enlist
-    except Exception:
+    except Exception as error:
         if waiting:  # the others leave in silence, so that a mistake in the input is reported once
             _from_first(None)
+        if waiting or isinstance(error, SettingError):  # or else the others are in a step, and this could hang
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()
