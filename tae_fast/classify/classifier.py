@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.data.documents import Lists, pack
@@ -21,6 +22,16 @@ from tae_fast.classify.settings import Settings, build
 from tae_fast.functional import Attention
 
 PREDICTED_AT_ONCE = 512  # documents, by Vanilla-TAE. The more there are, the more words they share.
+TRUSTED = 0.5  # the share of known words below which a text's probabilities are scaled down, by the shortfall squared
+
+
+class _WithoutNoise(TorchFunctionMode):
+    """On the meta device `normal_` does nothing, but takes seconds to import torch's compiler first."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.normal_, torch.nn.init.normal_):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 class Prediction(NamedTuple):
@@ -47,7 +58,7 @@ class Classifier:
         backend: str = "auto",
     ) -> "Classifier":
         """From a network's state dict, whose tensors it takes over."""
-        with torch.device("meta"):
+        with torch.device("meta"), _WithoutNoise():
             network = build(settings, len(vocabulary), len(label_counts), backend)
         network.load_state_dict(weights, assign=True)
         return cls(settings, vocabulary, label_counts, documents, network.eval())
@@ -77,35 +88,41 @@ class Classifier:
             documents = documents.damped(self.settings.leading_words)
         return pack(documents, spellings).to(self.device)
 
-    def _batches(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Batch | None]]:
-        """Places in `texts` and their batch, or None for those that are to get the labels' frequencies."""
+    def _batches(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Batch | None, Tensor]]:
+        """Places in `texts`; their batch, or None for those that get the labels' frequencies; and how far to trust it.
+
+        Attention would pick the one known word out of a foreign text, and a network is as sure of that as of a page.
+        """
         if isinstance(texts, str):
             raise TypeError("texts must be a list of documents, but is one string")
         self.network.eval()
         documents, words = Lists.number(map(self.words, texts))
         spellings = self.vocabulary.spell(words)
         order = documents.lengths.argsort(kind="stable")  # like lengths need little padding
+        trust = torch.ones(len(documents), 1)
         if self.settings.prior_for_unknown:
-            unknown = documents.where(spellings.known[documents.values]).lengths[order] == 0
+            known = documents.where(spellings.known[documents.values]).lengths / documents.lengths.clip(min=1)
+            trust[:, 0] = torch.from_numpy((known / TRUSTED).clip(max=1) ** 2)
+            unknown = known[order] == 0
             if unknown.any():
-                yield order[unknown], None
+                yield order[unknown], None, trust[order[unknown]]
             order = order[~unknown]
         size = self.settings.batch_size if self.settings.reads_order else PREDICTED_AT_ONCE
         for start in range(0, len(order), size):
             chosen = order[start : start + size]
-            yield chosen, self.pack(documents[chosen], spellings)
+            yield chosen, self.pack(documents[chosen], spellings), trust[chosen]
 
     @torch.no_grad()
     def predict(self, texts: Sequence[str], top_k: int = 5) -> list[Prediction]:
         labels, predictions = list(self.label_counts), {}
         top_k = min(top_k, len(labels))
-        for chosen, batch in self._batches(texts):
+        for chosen, batch, trust in self._batches(texts):
             if batch is None:
                 ranked = self.frequencies.sort(descending=True, stable=True)
                 scores, columns = (each[:top_k].expand(len(chosen), -1) for each in ranked)
             else:
                 logits, columns = self.network.top(batch, top_k)
-                scores = logits.sigmoid()
+                scores = logits.sigmoid().cpu() * trust
             for place, best, chances in zip(chosen.tolist(), columns.tolist(), scores.tolist(), strict=True):
                 predictions[place] = Prediction([labels[column] for column in best], chances)
         return [predictions[place] for place in range(len(texts))]
@@ -114,8 +131,8 @@ class Classifier:
     def probabilities(self, texts: Sequence[str]) -> Tensor:
         """[texts, labels], on the CPU."""
         result = torch.empty(len(texts), len(self.label_counts))
-        for chosen, batch in self._batches(texts):
-            result[chosen] = self.frequencies if batch is None else self.network(batch).sigmoid().to(result)
+        for chosen, batch, trust in self._batches(texts):
+            result[chosen] = self.frequencies if batch is None else self.network(batch).sigmoid().to(result) * trust
         return result
 
     def evaluate(self, corpus: Corpus, a: float = Propensity.a, b: float = Propensity.b) -> dict[str, float]:

@@ -79,13 +79,13 @@ def test_every_model_learns_under_both_recipes(model, recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_unknown_text_gets_the_labels_frequencies_and_a_little_known_text_little_more(recipe):
+def test_unknown_text_gets_the_labels_frequencies_and_mostly_unknown_text_no_sure_label(recipe):
     classifier = trained(FIVE, recipe=recipe, epochs=30, batch_size=8).classifier
-    texts = ["zzz qqq", "rain and fog all day", "", "Завтра будет солнечно", "zzz " * 400 + "the"]
+    texts = ["zzz qqq", "rain and fog all day", "", "Завтра будет солнечно", "zzz qqq www the"]
     chances = classifier.probabilities(texts)
     assert_close(chances[[0, 2, 3]], torch.full((3, 5), 0.2))
     assert chances[1].max() > 0.9
-    assert chances[4].max() < 0.5 or recipe == "fast"  # where repeats are damped, "the" is much of that text
+    assert chances[4].max() <= 0.25
     for predictor in classifier, classifier.frozen():
         scores = [prediction.scores for prediction in predictor.predict(texts, 9)]
         assert_close(torch.tensor(scores), chances.sort(descending=True).values)
@@ -135,7 +135,7 @@ def test_a_run_that_is_resumed_for_more_epochs_equals_one_that_planned_them(reci
 
 def test_validation_is_held_out_and_word_drop_touches_only_the_rest():
     corpus = Corpus([f"w{index} " * 20 for index in range(1100)], [["a"]] * 1100)
-    whole, dropped = (start({"embedding_dim": 2, "word_drop": share}, corpus) for share in (0, 0.3))
+    whole, dropped = (start({"recipe": "paper", "embedding_dim": 2, "word_drop": share}, corpus) for share in (0, 0.3))
     assert dropped.validation == whole.validation
     held_out = {int(text.split()[0][1:]) for text in whole.validation.texts}
     assert (len(held_out), len(whole.documents)) == (200, 900)
@@ -150,7 +150,7 @@ def test_backbones_get_every_document_once_in_batches_of_like_lengths():
     lengths = np.random.default_rng(0).integers(1, 100, 1000)
     trainer = start({"model": "xmlcnn", "embedding_dim": 2}, Corpus(["a " * n for n in lengths], [["a"]] * 1000))
     batches, lengths = trainer.shuffle(), trainer.documents.lengths
-    assert sorted(np.concatenate(batches)) == list(range(800))
+    assert sorted(np.concatenate(batches)) == list(range(900))
     assert sum(len(batch) * lengths[batch].max() for batch in batches) < 1.15 * lengths.sum()
 
 
@@ -172,7 +172,7 @@ def test_recipes_follow_the_counts_and_yield_to_options():
     small, large = recipes.Counts(300, 20, words), recipes.Counts(100_000, 20_000, words)
     assert recipes.choose({"recipe": "paper"}, large, False)[0] == Settings(prior_for_unknown=True)
     (few, _), (many, vocabulary) = recipes.choose({}, small, False), recipes.choose({}, large, False)
-    assert (few.batch_size, few.validation_size, few.gradient_floor) == (8, 200, 0)
+    assert (few.batch_size, few.validation_size, few.gradient_floor) == (8, 100, 0)
     assert (many.batch_size, many.validation_size, many.gradient_floor) == (256, 1500, 0.02)
     assert (vocabulary.words, " onc" in vocabulary.runs, "twic" in vocabulary.runs) == (["often", "twice"], False, True)
     settings, vocabulary = recipes.choose({"vocabulary_size": 1, "letter_runs": 0, "gate": "topic"}, large, False)

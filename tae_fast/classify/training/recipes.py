@@ -10,6 +10,7 @@ from torch import Tensor
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.vocabulary import FIRST_WORD, Vocabulary, count_runs
 from tae_fast.classify.errors import SettingError
+from tae_fast.classify.networks.baselines import AttentionXML
 from tae_fast.classify.networks.models import VanillaTAE
 from tae_fast.classify.settings import RECIPES, Settings
 
@@ -100,7 +101,9 @@ def initialize(classifier: Classifier, vectors: Mapping[str, Tensor]) -> None:
     table[:FIRST_WORD] = 0  # training may never meet the unknown word, which must then say nothing
     frequencies = classifier.frequencies
     network.head.start_at(frequencies if network.head.out_features > 1 else frequencies.mean())
-    if fast:
+    if fast and isinstance(network, AttentionXML):
+        network.queries.normal_()  # they are all that tells its labels apart
+    elif fast:
         network.head.weight.zero_()
         if isinstance(network, VanillaTAE) and spread:
             network.encoders[0].key_weight *= 0.3 / spread  # so that the keys start alike at any scale of the vectors
