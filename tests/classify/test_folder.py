@@ -16,20 +16,26 @@ def history(path):
     return load(path).run.history
 
 
-def test_version_1_opens_predicts_and_resumes(stored, cli, no_plot):
+@pytest.mark.parametrize(
+    "version, corpus, words",
+    [(1, "version-1-corpus", ["c", "but", "ter"]), (2, "version-2-corpus.csv", ["c++", "butter"])],
+)
+def test_each_version_opens_predicts_and_resumes(cli, no_plot, tmp_path, version, corpus, words):
     """The stored files are never to be written again: a new version of the format gets files of its own."""
-    classifier = folder.load(stored)
-    for text, expected in json.loads((STORED / "version-1-predictions.json").read_text("utf-8")).items():
-        for predictor in classifier, classifier.frozen():
+    stored = shutil.copytree(STORED / f"version-{version}", tmp_path / "stored")
+    model, classifier = load(stored, "cpu"), folder.load(stored)
+    assert model.threshold == json.loads((stored / "model.json").read_bytes()).get("threshold")
+    for text, expected in json.loads((STORED / f"version-{version}-predictions.json").read_text("utf-8")).items():
+        for predictor in model, classifier, classifier.frozen():
             [prediction] = predictor.predict([text], 3)
             assert prediction.labels == list(expected)
             assert prediction.scores == pytest.approx(list(expected.values()), abs=1e-4)
     before = history(stored)
-    assert cli("train", STORED / "version-1-corpus", "--out", stored, "--resume", "--epochs", 4).status == 0
+    assert cli("train", STORED / corpus, "--out", stored, "--resume", "--epochs", 4).status == 0
     after = history(stored)
     assert after[:-1] == before
     assert after[-1]["loss"] < before[0]["loss"]
-    assert load(stored).classifier.words("C++ but\u00adter") == ["c", "but", "ter"], "it keeps its word rules"
+    assert folder.load(stored).words("C++ but\u00adter") == words, "it keeps its word rules"
 
 
 def test_version_1_gets_a_threshold_from_resuming_and_keeps_its_weights(stored, cli, no_plot, tmp_path):
