@@ -100,8 +100,10 @@ def _explain(call: Call, results: Results | reference.Encoding) -> Attention:
         share = attention.sum(-1)
     elif call.offsets is None:
         share = (attention * gate[:, None, :]).sum(-1)
-    else:  # unlike indexing, `embedding` sums its gradient in a fixed order
-        share = (attention * embedding(call.inputs().tokens.document_of_each(), gate)).sum(-1)
+    else:
+        documents = call.inputs().tokens.document_of_each()
+        # Each sums its gradient in a fixed order on its device, where the other may use atomics.
+        share = (attention * (gate[documents] if gate.is_cuda else embedding(documents, gate))).sum(-1)
     if call.real is not None:
         share = share.masked_fill(~call.real, 0)  # so that the gate's gradient takes nothing from padding
     return Attention(attention.mT.to(dtype), gate.to(dtype), share.to(dtype))
