@@ -2,36 +2,38 @@
 
     python tests/gpu_report.py [STAGE ...] [--out FOLDER] [--rehearse]
 
-Only the standard library is imported here, so that a broken torch or driver is reported too.
+docs/gpu.md explains it. Only the standard library is imported here, so that a broken torch or driver is reported too.
 """
 
 import argparse
 import json
 import os
 import platform
-import re
 import shutil
-import signal
-import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from gpu_jobs import PROGRAMS, ROOT, Job, ask, last_line, run_job
+from gpu_tables import DTYPES, render
+
 SECONDS = 530
-GRACE_SECONDS = 4  # between asking a late job to stop, so that pytest sums up, and killing it
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-ARCHITECTURES = ["shared-topic", "shared-feature", "per_topic-topic", "per_topic-feature"]
-PROGRAMS = os.pathsep.join(
-    [
-        str(Path(sys.executable).parent),
-        os.environ.get("PATH", ""),
-        os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"),
-    ]
-)
+PARITY = [f"tests/test_{name}.py" for name in ("parity", "accuracy", "hard_inputs", "layouts", "cuda", "triton")]
+INSIDE_TORCH = [f"tests/test_{name}.py" for name in ("graphs", "transforms", "module", "released")]
+# Each of these compiles its peers for some seconds.
+LAYER = [
+    "test_shared and step",
+    "test_per_topic and step and not padding",
+    "test_indexed and step",
+    "test_graph_replay or test_packed or test_bags or test_entropy_loss",
+]
+FAMILIES = ["vectors", "cnn", "lstm", "transformer"]  # of Table 6
 DESCRIBE = """
 import importlib.metadata, json, torch
 found = {"torch": torch.__version__, "torch's CUDA": torch.version.cuda}
@@ -45,64 +47,62 @@ print(json.dumps(found))
 
 
 @dataclass
-class Job:
-    name: str
-    commands: list  # run in turn, until one fails
-    environment: dict = field(default_factory=dict)
-    evidence: str = r"\d+ passed"  # a job whose output lacks it did nothing, as when every test was skipped
-    skip: str = ""  # why it cannot run here
-
-
-@dataclass
-class Outcome:
-    name: str
-    status: str  # passed, failed, timed out or skipped
-    output: str
-    seconds: float = 0
-
-
-@dataclass
 class Setting:
     out: Path
     rehearse: bool
     machine: dict
+    cores: int
 
     @property
     def targets(self):
         return ["triton-interpreted", "cuda-emulated"] if self.rehearse else ["triton-gpu", "cuda-gpu"]
 
+    def tests(self, name, files, selection, part_of_cores=0, briefly=""):
+        """A job that has this part of the cores. A rehearsal takes only the tests that `briefly` selects."""
+        workers = min(8, int(self.cores * part_of_cores))  # each holds a CUDA context
+        selection = f"({selection}) and ({briefly})" if self.rehearse and briefly else selection
+        command = [*PYTEST, *(["-n", str(workers)] if workers > 1 else []), *files, "-k", selection]
+        return Job(name, [command], {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"})
+
 
 def build(setting):
-    """For this card alone, in place. A rehearsal leaves the checkout's module as it is."""
-    tree = setting.out / "cmake"
+    """For this card alone. A rehearsal leaves the checkout's module as it is."""
+    tree, capability = setting.out / "cmake", setting.machine.get("compute capability", "9.0")
     configure = [
         *("cmake", "--fresh", "-S", ROOT, "-B", tree, "-G", "Ninja", "-DTAE_MODULE=_cuda"),
         f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={tree if setting.rehearse else ROOT / 'tae_fast'}",
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dpybind11_DIR={ask(sys.executable, '-m', 'pybind11', '--cmakedir')}",
     ]
-    listed = {"TORCH_CUDA_ARCH_LIST": setting.machine.get("compute capability", "9.0")}
-    return [Job("cuda", [configure, ["cmake", "--build", tree, "--clean-first"]], listed, evidence="Linking")]
+    commands = [configure, ["cmake", "--build", tree, "--clean-first"]]
+    triton = [
+        *(sys.executable, "tests/gpu_kernels.py", *(["--most", "8"] if setting.rehearse else [])),
+        *("sm_" + capability.replace(".", ""), str(setting.cores), *PARITY, "tests/test_gpu.py"),
+        *("-k", "triton-gpu" + " and test_gradcheck" * setting.rehearse),
+    ]
+    return [
+        Job("CUDA C++", commands, {"TORCH_CUDA_ARCH_LIST": capability}, evidence="Linking"),
+        Job("Triton", [triton], evidence="kernels compiled"),
+    ]
 
 
 def parity(setting):
-    """Most of Triton's time is compilation, so each architecture gets a process."""
-    files = ["tests/test_parity.py", "tests/test_hard_inputs.py", "tests/test_cuda.py"]
-    parts = {name: name for name in ARCHITECTURES} | {"other": f"not ({' or '.join(ARCHITECTURES)})"}
-    brief = " and (gradcheck or mask_forms)" if setting.rehearse else ""
-    return [
-        Job(f"{target} {name}", [[*PYTEST, *files, "-k", f"{target} and {selection}{brief}"]])
-        for target in reversed(setting.targets)
-        for name, selection in parts.items()
-    ]
+    """A fault ends its process's CUDA context, so the backends share no process."""
+    parts = zip(setting.targets, (2 / 3, 1 / 3), strict=True)
+    return [setting.tests(target, PARITY, target, part, briefly="mask_forms") for target, part in parts]
 
 
 def context(setting):
     """The large tests take most of a GPU's memory, so they share one process."""
-    where = "cuda-emulated" if setting.rehearse else "(triton-gpu or cuda-gpu)"
-    parts = {"large": "large_batch", "races": "no_race", "streams, graphs, asserts": "not (large_batch or no_race)"}
-    jobs = [Job(name, [[*PYTEST, "tests/test_gpu.py", "-k", f"{where} and {part}"]]) for name, part in parts.items()]
-    return [*jobs, Job("fallback", [[*PYTEST, "tests/test_fallback.py"]])]
+    both = "cuda-emulated" if setting.rehearse else "(triton-gpu or cuda-gpu)"
+    products = "cpu" if setting.rehearse else "products-gpu"
+    return [
+        setting.tests("large", ["tests/test_gpu.py"], f"{both} and large_batch"),
+        setting.tests("streams, graphs, races, asserts", ["tests/test_gpu.py"], f"{both} and not large_batch", 1 / 2),
+        setting.tests("inside torch", INSIDE_TORCH, both, 3 / 8, briefly="test_module"),
+        setting.tests("products", ["tests/test_gpu_products.py"], products),
+        Job("fallback", [[*PYTEST, "tests/test_fallback.py", *(["-k", "compiler"] if setting.rehearse else [])]]),
+    ]
 
 
 def sanitizer(setting):
@@ -113,56 +113,92 @@ def sanitizer(setting):
     """
     options = ["--error-exitcode", "1", "--report-api-errors", "no", "--launch-timeout", "0"]
     missing = not setting.rehearse and not shutil.which("compute-sanitizer", path=PROGRAMS)
+    tools = ["memcheck"] if setting.rehearse else ["memcheck", "racecheck", "synccheck"]
+    halves = [
+        ["shared-topic", "per_topic-feature"],
+        *([] if setting.rehearse else [["shared-feature", "per_topic-topic"]]),
+    ]
+    environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TRITON_INTERPRET": str(int(setting.rehearse))}
+    skip = "compute-sanitizer is not on the PATH; the CUDA toolkit has it" if missing else ""
     jobs = []
-    for target in reversed(setting.targets):
-        for tool in ["memcheck"] if setting.rehearse else ["memcheck", "racecheck", "synccheck"]:
-            watcher = [] if setting.rehearse else ["compute-sanitizer", "--tool", tool, *options]
-            command = [*watcher, sys.executable, "-m", "emulated_cuda.workload", target, "--brief"]
-            environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TRITON_INTERPRET": str(int(setting.rehearse))}
-            skip = "compute-sanitizer is not on the PATH; the CUDA toolkit has it" if missing else ""
-            jobs.append(Job(f"{target} {tool}", [command], environment, "steps done", skip))
+    for half, target, tool in product(halves, setting.targets[setting.rehearse :], tools):
+        watcher = [] if setting.rehearse else ["compute-sanitizer", "--tool", tool, *options]
+        if tool != "memcheck" and not setting.rehearse:  # these two are slow, and torch's kernels are not ours to judge
+            watcher += ["--kernel-name-exclude", "kns=2at6native", "--kernel-name-exclude", "kns=gemm"]
+        command = [
+            *watcher,
+            sys.executable,
+            "-m",
+            "emulated_cuda.workload",
+            target,
+            "--brief",
+            "--architectures",
+            *half,
+        ]
+        jobs.append(Job(f"{target} {tool} {' '.join(half)}", [command], environment, "steps done", skip))
     return jobs
 
 
-def benchmark(dtype):
-    def stage(setting):
-        results = setting.out / f"{dtype}.json"
-        results.unlink(missing_ok=True)
-        options = ["--benchmark-only", "--dtype", dtype, f"--benchmark-json={results}"]
-        return [Job(dtype, [[*PYTEST, "bench/test_encoder.py", *options, *(["--quick"] if setting.rehearse else [])]])]
-
-    return stage
+def benchmarks(setting, name, files, selection, *options, environment=None):
+    options = "--benchmark-only", *options, *(["--quick"] if setting.rehearse else [])
+    return Job(name, [[*PYTEST, *options, *files, "-k", selection]], environment or {})
 
 
-# Each stage's jobs, and its share of the time that is left when it starts.
-STAGES = {
-    "build": (build, 160),  # ample, since every later stage needs it and inherits what it leaves
-    "parity": (parity, 160),
-    "context": (context, 90),
-    "sanitizer": (sanitizer, 60),
-    "float32": (benchmark("float32"), 80),
-    "bfloat16": (benchmark("bfloat16"), 80),
+def layer_benchmarks(setting, name, selection, *options, **keywords):
+    files = "bench/test_encoder.py", "bench/test_layouts.py"
+    return benchmarks(setting, name, files, selection, *options, **keywords)
+
+
+def table6_benchmarks(setting, name, selection, **keywords):
+    return benchmarks(setting, name, ["bench/test_table6.py"], f"CiteULike-t and {selection}", **keywords)
+
+
+def warm_up(setting):
+    """The benchmarks, all at once and with their times ignored, so that the timed ones find every kernel compiled."""
+    sharing = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    jobs = [
+        layer_benchmarks(setting, f"{dtype} {part.split()[0]}", part, "--dtype", dtype, environment=sharing)
+        for part, dtype in product(reversed(LAYER), DTYPES)
+    ]
+    jobs += [table6_benchmarks(setting, f"Table 6 {family}", family, environment=sharing) for family in FAMILIES]
+    return [jobs[0], jobs[-len(FAMILIES)]] if setting.rehearse else jobs
+
+
+def layer(dtype, setting):
+    results = setting.out / f"{dtype}.json"
+    results.unlink(missing_ok=True)
+    selection = " or ".join(f"({part})" for part in (LAYER[::3] if setting.rehearse else LAYER))
+    return [layer_benchmarks(setting, "the layer", selection, "--dtype", dtype, f"--benchmark-json={results}")]
+
+
+def table6(setting):
+    return [table6_benchmarks(setting, "float32", FAMILIES[0] if setting.rehearse else "test_table6")]
+
+
+def tiles(setting):
+    return []
+
+
+@dataclass
+class Stage:
+    make_jobs: Callable  # they run side by side, so a stage that is timed has only one
+    share: int  # of the time that is left when it starts, against the later stages' shares
+
+
+CHECKS = {
+    "build": Stage(build, 150),
+    "parity": Stage(parity, 50),
+    "context": Stage(context, 70),
+    "sanitizer": Stage(sanitizer, 50),
 }
-
-
-def child_environment():
-    search = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    return os.environ | {"PATH": PROGRAMS, "PYTHONPATH": search, "PYTHONUNBUFFERED": "1"}
-
-
-def ask(*command, seconds=10):
-    """What a short command prints, or why it prints nothing."""
-    try:
-        result = subprocess.run(
-            command, capture_output=True, text=True, timeout=seconds, env=child_environment(), cwd=ROOT
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return f"unknown ({type(error).__name__})"
-    return result.stdout.strip() or f"unknown ({last_line(result.stderr)})"
-
-
-def last_line(text):
-    return text.strip().rpartition("\n")[2]
+TIMINGS = {
+    "warm-up": Stage(warm_up, 60),
+    **{dtype: Stage(partial(layer, dtype), 35) for dtype in DTYPES},
+    "table6": Stage(table6, 50),
+    "tiles": Stage(tiles, 30),
+}
+STAGES = CHECKS | TIMINGS
+GROUPS = {"checks": list(CHECKS), "timings": ["build", *TIMINGS]}
 
 
 def describe_machine():
@@ -175,105 +211,37 @@ def describe_machine():
     }
 
 
-def run_command(command, environment, log, deadline):
-    """Its exit status, or None if time ran out. Whatever it started ends with it."""
-    child = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True)
-    try:
-        return child.wait(max(0, deadline - GRACE_SECONDS - time.monotonic()))
-    except subprocess.TimeoutExpired:
-        os.killpg(child.pid, signal.SIGINT)
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(GRACE_SECONDS)
-        return None
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
-
-
-def run_job(stage, job, folder, deadline):
-    name, start = f"{stage}: {job.name}", time.monotonic()
-    if job.skip:
-        return Outcome(name, "skipped", job.skip)
-    if start > deadline - GRACE_SECONDS:
-        return Outcome(name, "timed out", f"never started; `python tests/gpu_report.py {stage}` has more time")
-    path = folder / (re.sub(r"\W+", "-", name) + ".log")
-    with open(path, "w") as log:
-        for command in job.commands:
-            try:
-                code = run_command(command, child_environment() | job.environment, log, deadline)
-            except OSError as error:
-                print(error, file=log)
-                code = 1
-            if code != 0:
-                break
-    output = path.read_text(errors="replace")
-    status = "timed out" if code is None else "passed" if code == 0 and re.search(job.evidence, output) else "failed"
-    return Outcome(name, status, output, time.monotonic() - start)
-
-
-def benchmark_table(path):
-    try:
-        results = json.loads(path.read_bytes())["benchmarks"]
-    except (OSError, ValueError):  # the stage's own row says what happened
-        return []
-    lines = ["", f"## Benchmarks in {path.stem}", "", "| benchmark | contender | ms | peak MB |"]
-    lines.append("| --- | --- | ---: | ---: |")
-    for result in results:
-        race = result["extra_info"]  # of bench/timing.py; the statistics beside it are the first contender's alone
-        seconds, peaks = race.get("seconds", {}), race.get("peak_bytes", {})
-        for contender in seconds | peaks:
-            milliseconds = f"{1e3 * seconds[contender]:.3f}" if seconds else ""
-            memory = "" if peaks.get(contender) is None else f"{peaks[contender] / 1e6:.0f}"
-            lines.append(f"| `{result['name']}` | {contender} | {milliseconds} | {memory} |")
-    return lines
-
-
-def render(setting, stages, outcomes):
-    lines = ["# tae_fast on a GPU", ""]
-    if setting.rehearse:
-        lines += ["**A rehearsal on the CPU: nothing below ran on a GPU, or under compute-sanitizer.**", ""]
-    lines += [f"- {name}: {value}" for name, value in setting.machine.items()]
-    lines += ["", "| job | result | seconds | last line |", "| --- | --- | ---: | --- |"]
-    for outcome in outcomes:
-        said = last_line(outcome.output).replace("|", "/")[:120]
-        lines.append(f"| {outcome.name} | {outcome.status} | {outcome.seconds:.0f} | {said} |")
-    for stage in stages:
-        lines += benchmark_table(setting.out / f"{stage}.json")
-    for outcome in outcomes:
-        if outcome.status in ("failed", "timed out"):
-            lines += ["", f"## {outcome.name}: {outcome.status}", "", "```", *outcome.output.splitlines()[-60:], "```"]
-    return "\n".join(lines) + "\n"
-
-
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)}; by default all")
+    names = ", ".join([*STAGES, *GROUPS])
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"any of {names}; by default all")
     parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-report", help="for report.md and the logs")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="the time for all chosen stages together")
+    parser.add_argument("--cores", type=int, default=os.cpu_count(), help="how many processes may run at once")
     parser.add_argument("--rehearse", action="store_true", help="take the simulated backends, on the CPU")
     options = parser.parse_args(arguments)
-    if unknown := [stage for stage in options.stages if stage not in STAGES]:
-        parser.error(f"no stage is called {unknown[0]}; choose from {', '.join(STAGES)}")
+    chosen = [stage for name in options.stages or STAGES for stage in GROUPS.get(name, [name])]
+    if unknown := [stage for stage in chosen if stage not in STAGES]:
+        parser.error(f"no stage is called {unknown[0]}; choose from {names}")
     end = time.monotonic() + options.seconds
     if options.rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    setting = Setting(options.out.resolve(), options.rehearse, describe_machine())
+    setting = Setting(options.out.resolve(), options.rehearse, describe_machine(), options.cores)
     if "GPU" not in setting.machine and not options.rehearse:
         parser.error(f"torch sees no GPU: {setting.machine}. --rehearse runs the same stages on the CPU.")
     setting.out.mkdir(parents=True, exist_ok=True)
 
-    stages = [stage for stage in STAGES if stage in options.stages or not options.stages]
+    stages = [stage for stage in STAGES if stage in chosen]
     report, outcomes = setting.out / "report.md", []
     for number, stage in enumerate(stages):
-        make_jobs, share = STAGES[stage]
-        now = time.monotonic()
-        deadline = now + (end - now) * share / sum(STAGES[later][1] for later in stages[number:])
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for future in [pool.submit(run_job, stage, job, setting.out, deadline) for job in make_jobs(setting)]:
+        now, jobs = time.monotonic(), STAGES[stage].make_jobs(setting)
+        deadline = now + (end - now) * STAGES[stage].share / sum(STAGES[later].share for later in stages[number:])
+        with ThreadPoolExecutor(options.cores) as pool:
+            for future in [pool.submit(run_job, stage, job, setting.out, deadline) for job in jobs]:
                 outcomes.append(future.result())
                 print(f"{outcomes[-1].status:10}{outcomes[-1].name}", flush=True)
         report.write_text(render(setting, stages[: number + 1], outcomes))  # kept if a later stage takes the machine
-    print(report)
+    print(f"\n{report.read_text()}\nThis is {report}.")
     return int(any(outcome.status in ("failed", "timed out") for outcome in outcomes))
 
 

@@ -15,7 +15,9 @@ import torch
 
 import targets
 from accuracy import misses
+from emulated_cuda import workload
 from problems import (
+    ARCHITECTURES,
     EXTRAS,
     assert_accurate,
     assert_identical,
@@ -252,6 +254,14 @@ def test_no_race_in_100_steps(gpu, architecture, layout, dtype):
     for step in range(100 if on_gpu(gpu) else 1):
         found = problems[step % 2].run(gpu.backend)
         assert all(torch.equal(found[name], tensor) for name, tensor in first[step % 2].items()), step
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_sanitizers_workload(gpu, calls, architecture):
+    """By this test gpu_kernels.py learns of its kernels, which would take long to compile under a sanitizer."""
+    cases = workload.CASES[: 1 if gpu.simulated else workload.BRIEF]
+    workload.run(gpu, cases, [architecture])
+    assert calls["backward"] >= 2 * len(cases) and calls["topic_vectors_backward"]
 
 
 CHILD = """
