@@ -18,7 +18,6 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
-from time import perf_counter
 from typing import NamedTuple
 from unittest import mock
 
@@ -74,25 +73,26 @@ def pytest_sessionfinish():
 
 
 def find(target, jobs, pytest_arguments):
-    """Each kernel, and a test file that needs it. Whether the tests pass on the reference is of no account here."""
+    """Each kernel, and a test file that needs it."""
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
         environment |= {"TAE_KERNELS_FOR": target, "TAE_KERNELS_IN": folder, "PYTHONPATH": os.pathsep.join(sys.path)}
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-p", "no:cacheprovider", "-p", "gpu_kernels"]
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-rN", "-pno:cacheprovider", "-pgpu_kernels"]
         subprocess.run([*command, *(["-n", str(jobs)] if jobs > 1 else []), *pytest_arguments], env=environment)
         parts = [pickle.loads(path.read_bytes()) for path in Path(folder).iterdir()]
     return {Kernel(*kernel): file for part in parts for kernel, file in part.items()}
 
 
 def compile_one(target, kernel):
-    """The seconds that it takes. On the meta device a tensor's address is its offset."""
-    start, function = perf_counter(), getattr(importlib.import_module(kernel.module), kernel.name)
+    """The CPU seconds that it takes, with ptxas's. On the meta device a tensor's address is its offset."""
+    function = getattr(importlib.import_module(kernel.module), kernel.name)
+    start = sum(os.times()[:4])
     pointers = [
         kind and torch.empty(2, dtype=kind[0], device="meta")[0 if kind[1] else 1 :] for kind in kernel.pointers
     ]
     launch = function, 1, tuple(pointers), (2,) * kernel.numbers, *kernel.options
     triton_compile.compile_launch(triton_compile.Case(target), launch)
-    return perf_counter() - start
+    return sum(os.times()[:4]) - start
 
 
 def main():
@@ -102,6 +102,7 @@ def main():
     parser.add_argument("jobs", type=int)
     parser.add_argument("pytest_arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
+    print("Noting the launches. Tests that watch launches themselves fail here, which does no harm.", flush=True)
     found = find(options.target, options.jobs, options.pytest_arguments)
     if not found:
         sys.exit("these tests launch no Triton kernel")
@@ -111,7 +112,7 @@ def main():
     chosen = [(options.target, kernel) for kernel in list(found)[:: len(found) // max(most, 1)][:most]]
     with multiprocessing.get_context("fork").Pool(options.jobs) as workers:
         seconds = workers.starmap(compile_one, chosen, chunksize=1)
-    print(f"{len(chosen)} of {len(found)} kernels compiled, in {sum(seconds):.0f} s summed over the jobs")
+    print(f"{len(chosen)} of {len(found)} kernels compiled, in {sum(seconds):.0f} CPU seconds")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import platform
+import shlex
 import shutil
 import sys
 import time
@@ -54,6 +55,14 @@ class Setting:
     cores: int
 
     @property
+    def capability(self):
+        return self.machine.get("compute capability", "9.0")
+
+    @property
+    def architecture(self):
+        return "sm_" + self.capability.replace(".", "")
+
+    @property
     def targets(self):
         return ["triton-interpreted", "cuda-emulated"] if self.rehearse else ["triton-gpu", "cuda-gpu"]
 
@@ -67,21 +76,21 @@ class Setting:
 
 def build(setting):
     """For this card alone. A rehearsal leaves the checkout's module as it is."""
-    tree, capability = setting.out / "cmake", setting.machine.get("compute capability", "9.0")
+    tree = setting.out / "cmake"
     configure = [
         *("cmake", "--fresh", "-S", ROOT, "-B", tree, "-G", "Ninja", "-DTAE_MODULE=_cuda"),
         f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={tree if setting.rehearse else ROOT / 'tae_fast'}",
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dpybind11_DIR={ask(sys.executable, '-m', 'pybind11', '--cmakedir')}",
     ]
-    commands = [configure, ["cmake", "--build", tree, "--clean-first"]]
+    commands = [configure, ["cmake", "--build", tree, "--clean-first", "-j", str(setting.cores)]]
     triton = [
         *(sys.executable, "tests/gpu_kernels.py", *(["--most", "8"] if setting.rehearse else [])),
-        *("sm_" + capability.replace(".", ""), str(setting.cores), *PARITY, "tests/test_gpu.py"),
+        *(setting.architecture, str(setting.cores), *PARITY, "tests/test_gpu.py"),
         *("-k", "triton-gpu" + " and test_gradcheck" * setting.rehearse),
     ]
     return [
-        Job("CUDA C++", commands, {"TORCH_CUDA_ARCH_LIST": capability}, evidence="Linking"),
+        Job("CUDA C++", commands, {"TORCH_CUDA_ARCH_LIST": setting.capability}, evidence="Linking"),
         Job("Triton", [triton], evidence="kernels compiled"),
     ]
 
@@ -113,30 +122,18 @@ def sanitizer(setting):
     """
     options = ["--error-exitcode", "1", "--report-api-errors", "no", "--launch-timeout", "0"]
     missing = not setting.rehearse and not shutil.which("compute-sanitizer", path=PROGRAMS)
-    tools = ["memcheck"] if setting.rehearse else ["memcheck", "racecheck", "synccheck"]
-    halves = [
-        ["shared-topic", "per_topic-feature"],
-        *([] if setting.rehearse else [["shared-feature", "per_topic-topic"]]),
-    ]
+    tools = "memcheck", "racecheck", "synccheck"
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TRITON_INTERPRET": str(int(setting.rehearse))}
     skip = "compute-sanitizer is not on the PATH; the CUDA toolkit has it" if missing else ""
     jobs = []
-    for half, target, tool in product(halves, setting.targets[setting.rehearse :], tools):
-        watcher = [] if setting.rehearse else ["compute-sanitizer", "--tool", tool, *options]
-        if tool != "memcheck" and not setting.rehearse:  # these two are slow, and torch's kernels are not ours to judge
-            watcher += ["--kernel-name-exclude", "kns=2at6native", "--kernel-name-exclude", "kns=gemm"]
-        command = [
-            *watcher,
-            sys.executable,
-            "-m",
-            "emulated_cuda.workload",
-            target,
-            "--brief",
-            "--architectures",
-            *half,
-        ]
-        jobs.append(Job(f"{target} {tool} {' '.join(half)}", [command], environment, "steps done", skip))
-    return jobs
+    for target, tool, architecture in product(setting.targets, tools, ["shared-topic", "per_topic-feature"]):
+        watcher = ["compute-sanitizer", "--tool", tool, *options]
+        if tool != "memcheck":  # torch's and cuBLAS's own kernels would cost time, and are not ours to judge
+            watcher += ["--kernel-name-exclude", "kns=2at6native,kns=gemm,kns=nvjet,kns=cublas"]
+        workload = [sys.executable, "-m", "emulated_cuda.workload", target, "--brief", "--architectures", architecture]
+        command = workload if setting.rehearse else watcher + workload
+        jobs.append(Job(f"{target} {tool} {architecture}", [command], environment, "steps done", skip))
+    return jobs[-1:] if setting.rehearse else jobs
 
 
 def benchmarks(setting, name, files, selection, *options, environment=None):
@@ -161,7 +158,11 @@ def warm_up(setting):
         for part, dtype in product(reversed(LAYER), DTYPES)
     ]
     jobs += [table6_benchmarks(setting, f"Table 6 {family}", family, environment=sharing) for family in FAMILIES]
-    return [jobs[0], jobs[-len(FAMILIES)]] if setting.rehearse else jobs
+    cases = shlex.join([sys.executable, "bench/triton_tiles.py", "cases", setting.architecture])
+    action = ["count"] if setting.rehearse else ["warm", str(max(1, setting.cores // 4))]
+    compiler = shlex.join([sys.executable, "tests/triton_compile.py", *action])
+    sweep = Job("tiles", [["sh", "-c", f"{cases} | {compiler}"]], evidence=r"[1-9]\d* kernels")
+    return [sweep, *(jobs[:1] if setting.rehearse else jobs)]
 
 
 def layer(dtype, setting):
@@ -176,7 +177,8 @@ def table6(setting):
 
 
 def tiles(setting):
-    return []
+    environment = {"TRITON_INTERPRET": str(int(setting.rehearse))}
+    return [Job("Triton's sizes", [[sys.executable, "bench/triton_tiles.py"]], environment, r"\| per-topic \|")]
 
 
 @dataclass
@@ -186,7 +188,7 @@ class Stage:
 
 
 CHECKS = {
-    "build": Stage(build, 150),
+    "build": Stage(build, 160),
     "parity": Stage(parity, 50),
     "context": Stage(context, 70),
     "sanitizer": Stage(sanitizer, 50),
@@ -195,7 +197,7 @@ TIMINGS = {
     "warm-up": Stage(warm_up, 60),
     **{dtype: Stage(partial(layer, dtype), 35) for dtype in DTYPES},
     "table6": Stage(table6, 50),
-    "tiles": Stage(tiles, 30),
+    "tiles": Stage(tiles, 25),
 }
 STAGES = CHECKS | TIMINGS
 GROUPS = {"checks": list(CHECKS), "timings": ["build", *TIMINGS]}

@@ -81,7 +81,7 @@ def render(setting, stages, outcomes):
         if outcome.status in ("failed", "timed out"):
             lines += quoted(f"{outcome.name}: {outcome.status}", outcome.output.splitlines()[-60:])
         elif outcome.name.startswith("tiles:") and outcome.status == "passed":
-            lines += quoted(f"The sweep of {outcome.name}", outcome.output.splitlines())
+            lines += ["", "## The sweep of Triton's tile sizes", "", outcome.output.strip()]
     found = {dtype: races(setting.out, dtype) for dtype in DTYPES if dtype in stages}
     for dtype in found:
         lines += timings(dtype, found[dtype])

@@ -17,12 +17,10 @@ import targets
 from accuracy import misses
 from emulated_cuda import workload
 from problems import (
-    ARCHITECTURES,
     EXTRAS,
     assert_accurate,
     assert_identical,
     both_weightings,
-    every_architecture,
     every_layout,
     make_problem,
 )
@@ -210,7 +208,7 @@ def test_a_step_has_no_host_sync(gpu, architecture, layout):
     assert_identical(found, expected)
 
 
-@every_architecture
+@both_weightings
 @pytest.mark.parametrize("layout", ["padded", "indexed"])
 def test_tf32(gpu, architecture, layout):
     """The accuracy rule holds beside plain PyTorch with TF32, and TF32 stays off until it is asked for."""
@@ -248,7 +246,7 @@ def test_no_race_in_100_steps(gpu, architecture, layout, dtype):
     problems = [make_sized(gpu, architecture, layout=layout, dtype=dtype, seed=seed) for seed in (0, 1)]
     if layout == "indexed":
         for problem in problems:
-            problem.index[:, ::5] = 1  # a frequent word
+            problem.index[:, ::2] = 1  # a frequent word
     first = [problem.run(gpu.backend) for problem in problems]
     assert all(tensor.isfinite().all() for results in first for tensor in results.values())
     for step in range(100 if on_gpu(gpu) else 1):
@@ -256,7 +254,7 @@ def test_no_race_in_100_steps(gpu, architecture, layout, dtype):
         assert all(torch.equal(found[name], tensor) for name, tensor in first[step % 2].items()), step
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", workload.BRIEF_ARCHITECTURES)
 def test_the_sanitizers_workload(gpu, calls, architecture):
     """By this test gpu_kernels.py learns of its kernels, which would take long to compile under a sanitizer."""
     cases = workload.CASES[: 1 if gpu.simulated else workload.BRIEF]

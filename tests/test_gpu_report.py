@@ -8,10 +8,12 @@ import sys
 
 import pytest
 
+import gpu_jobs
 import gpu_report
+import gpu_tables
 import targets
-from gpu_report import Job, Setting
-from problems import ARCHITECTURES
+from gpu_jobs import Job
+from gpu_report import Setting, Stage
 
 MACHINE = {"GPU": "1 x a card", "compute capability": "8.9"}
 
@@ -22,13 +24,12 @@ def python(name, code, **options):
 
 def report_of(monkeypatch, folder, stages, *arguments):
     monkeypatch.setattr(gpu_report, "describe_machine", lambda: MACHINE)
-    monkeypatch.setattr(gpu_report, "STAGES", {name: (lambda _, jobs=jobs: jobs, 1) for name, jobs in stages.items()})
+    stages = {name: Stage(lambda _, jobs=jobs: jobs, 1) for name, jobs in stages.items()}
+    monkeypatch.setattr(gpu_report, "STAGES", stages)
     return gpu_report.main(["--out", str(folder), *arguments]), (folder / "report.md").read_text()
 
 
 def test_a_failing_stage_hides_no_other(monkeypatch, tmp_path):
-    race = {"seconds": {"ours": 0.00125, "peer": 0.5}, "peak_bytes": {"ours": 7e6}}
-    (tmp_path / "last.json").write_text(json.dumps({"benchmarks": [{"name": "step", "extra_info": race}]}))
     stages = {
         "first": [python("crash", "raise SystemExit('the cause')"), Job("missing", [["no-such-program"]])],
         "second": [python("idle", "print('9 skipped')"), python("lacking", "", skip="no tool")],
@@ -36,9 +37,25 @@ def test_a_failing_stage_hides_no_other(monkeypatch, tmp_path):
     }
     status, report = report_of(monkeypatch, tmp_path, stages)
     assert status == 1 and "1 x a card" in report and "the cause" in report
-    assert "| `step` | ours | 1.250 | 7 |" in report and "| `step` | peer | 500.000 |" in report
     for row in "crash | failed", "missing | failed", "idle | failed", "lacking | skipped", "good | passed":
         assert row in report
+
+
+def test_it_ends_with_the_claims(monkeypatch, tmp_path):
+    """Each gain is over the faster peer of its kind."""
+    peers = {"broadcast": 0.021, "loop": 0.03, "torch.compile": 0.009, "torch.compile, sigmoid": 0.004}
+    races = {
+        "test_shared[step]": {"seconds": {"triton": 0.001, **peers}, "peak_bytes": {"triton": 7e6}},
+        "test_graph_replay[step]": {"seconds": {"native": 0.002, "native, CUDA graph": 0.0005}},
+    }
+    saved = {"benchmarks": [{"name": name, "extra_info": race} for name, race in races.items()]}
+    (tmp_path / "float32.json").write_text(json.dumps(saved))
+    printed = "print('=== Table 6, and the claims ===\\n| Vanilla-TAE | 1.5 |\\n=== 8 passed ===')"
+    _, report = report_of(monkeypatch, tmp_path, {"table6": [python("all", printed)], "float32": []})
+    assert "| `test_shared[step]` | triton | 1.000 | 7 |" in report
+    assert "| float32 | shared | triton | 1.000 | 21.0x, met | 4.0x, MISSED |" in report
+    assert "| float32 | step | native | 2.000 | 0.500 |" in report
+    assert report.endswith("## Table 6, and the claims\n\n| Vanilla-TAE | 1.5 |\n")
 
 
 def test_a_stage_runs_singly(monkeypatch, tmp_path):
@@ -48,7 +65,7 @@ def test_a_stage_runs_singly(monkeypatch, tmp_path):
 
 
 def test_a_job_that_hangs_is_ended(monkeypatch, tmp_path):
-    monkeypatch.setattr(gpu_report, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(gpu_jobs, "GRACE_SECONDS", 0.1)
     deaf = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); signal.pause()"
     status, report = report_of(monkeypatch, tmp_path, {"only": [python("hang", deaf)]}, "--seconds", "0.6")
     assert status == 1 and "hang | timed out" in report
@@ -61,32 +78,44 @@ def test_it_refuses_to_pass_without_a_gpu(monkeypatch, tmp_path, capsys):
     assert "sees no GPU: {'torch': '2." in capsys.readouterr().err
 
 
-def test_the_real_jobs_select_every_gpu_test_once(tmp_path):
-    """A rehearsal selects other tests, so the selections of a real run are tried here, on one collection."""
+def selections(jobs, *files):
+    """All tests, and those of each job. A rehearsal selects others, so a real run's are tried on one collection."""
     from _pytest.mark.expression import Expression
 
-    assert list(ARCHITECTURES) == gpu_report.ARCHITECTURES
-    setting = Setting(tmp_path, False, MACHINE)
-    assert setting.targets == [target.name for target in targets.GPU_CODE if target.device == "cuda"]
-    commands = [job.commands[0] for job in gpu_report.parity(setting) + gpu_report.context(setting)]
-    commands = [command for command in commands if "-k" in command]
-    files = sorted({word for command in commands for word in command if word.startswith("tests/")})
-    listing = subprocess.run(
-        [*gpu_report.PYTEST, "--collect-only", *files], cwd=gpu_report.ROOT, capture_output=True, text=True, check=True
-    )
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *files]
+    listing = subprocess.run(command, cwd=gpu_jobs.ROOT, capture_output=True, text=True, check=True)
     tests = [line for line in listing.stdout.splitlines() if "::" in line]
 
     def selected(command, test):
         return test.partition("::")[0] in command and Expression.compile(command[-1]).evaluate(test.__contains__)
 
-    selections = [[test for test in tests if selected(command, test)] for command in commands]
-    assert all(selections)
-    assert sorted(test for selection in selections for test in selection) == sorted(t for t in tests if "-gpu" in t)
+    commands = [job.commands[0] for job in jobs if "-k" in job.commands[0]]
+    return tests, [[test for test in tests if selected(command, test)] for command in commands]
+
+
+def test_the_real_jobs_select_every_gpu_test_once(tmp_path):
+    setting = Setting(tmp_path, False, MACHINE, 16)
+    assert setting.targets == [target.name for target in targets.GPU_CODE if target.device == "cuda"]
+    files = sorted((gpu_jobs.ROOT / "tests").glob("test_*.py"))
+    tests, chosen = selections(gpu_report.parity(setting) + gpu_report.context(setting), *files)
+    assert all(chosen)
+    assert sorted(test for each in chosen for test in each) == sorted(test for test in tests if "-gpu" in test)
+
+
+def test_each_timed_benchmark_is_warmed_up_once(tmp_path):
+    setting = Setting(tmp_path, False, MACHINE, 16)
+    timed = [job for stage in ("bfloat16", "float32", "table6") for job in gpu_report.STAGES[stage].make_jobs(setting)]
+    files = [f"bench/test_{name}.py" for name in ("encoder", "layouts", "table6")]
+    _, chosen = selections(timed + gpu_report.warm_up(setting), *files)
+    assert all(chosen)
+    timed, warmed = (sorted(test for each in part for test in each) for part in (chosen[:3], chosen[3:]))
+    assert timed == warmed
+    assert all(any(name in test for test in timed) for name in [*gpu_tables.STEPS.values(), "test_graph_replay[step]"])
 
 
 @pytest.mark.slow
 def test_a_whole_rehearsal_passes(tmp_path):
-    if not shutil.which("nvcc", path=gpu_report.PROGRAMS):
+    if not shutil.which("nvcc", path=gpu_jobs.PROGRAMS):
         pytest.skip("needs nvcc")
     command = [sys.executable, gpu_report.__file__, "--rehearse", "--out", tmp_path, "--seconds", "3600"]
     status = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode

@@ -189,9 +189,7 @@ __global__ void __launch_bounds__(kColumnThreads) feature_gate_kernel(Problem<T>
 
 }  // namespace
 
-int64_t pool_scratch_bytes(const Call& call) {
-  return with_problem(call, [](auto p) { return PoolScratch<Wide<typename decltype(p)::Element>>(p, nullptr).bytes; });
-}
+int64_t pool_scratch_bytes(const Call& call) { return scratch_bytes<PoolScratch>(call); }
 
 void pool(const Call& call) {
   with_problem(call, [&](auto p) {

@@ -140,7 +140,8 @@ __global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(5))
 
 // A block for each document: each E_i, and from E_i p the topic gate's derivative.
 template <class T>
-__global__ void __launch_bounds__(kColumnThreads) merge_expected_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
+__global__ void __launch_bounds__(kColumnThreads)
+    merge_expected_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
   const Document document(p, blockIdx.x);
   Expected* expected = scratch.expected + document.number * p.topics;
   const auto add = [](const TileSums& x, const TileSums& y) {
@@ -262,9 +263,7 @@ struct ThroughPooling {
 
 }  // namespace
 
-int64_t pool_backward_scratch_bytes(const Call& call) {
-  return with_problem(call, [](auto p) { return BackwardScratch<Wide<typename decltype(p)::Element>>(p, nullptr).bytes; });
-}
+int64_t pool_backward_scratch_bytes(const Call& call) { return scratch_bytes<BackwardScratch>(call); }
 
 void pool_backward(const Call& call) {
   with_problem(call, [&](auto p) {

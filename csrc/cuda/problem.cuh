@@ -23,12 +23,12 @@ Problem<T> typed(const Call& call) {
 }
 
 template <class Function>
-auto with_problem(const Call& call, Function function) {
+void with_problem(const Call& call, Function function) {
   switch (call.dtype) {
     case Dtype::float64: return function(typed<double>(call));
     case Dtype::float32: return function(typed<float>(call));
     case Dtype::bfloat16: return function(typed<__nv_bfloat16>(call));
-    default: return function(typed<__half>(call));
+    case Dtype::float16: return function(typed<__half>(call));
   }
 }
 

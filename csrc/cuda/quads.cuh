@@ -23,8 +23,8 @@ struct Consecutive {
   __device__ int64_t operator[](int r) const { return r; }
 };
 
-// values[r][c] = matrix[rows[r] * stride + column + c]. Where bit r of `wanted` is clear, or from `width` on, nothing is
-// read and the value is 0. This is what keeps junk in the padding out of every sum.
+// values[r][c] = matrix[rows[r] * stride + column + c]. Where bit r of `wanted` is clear, or from `width` on, nothing
+// is read and the value is 0. This is what keeps junk in the padding out of every sum.
 template <int Rows, class T, class RowNumbers>
 __device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const T* matrix, int64_t stride,
                                            const RowNumbers& rows, unsigned wanted, int column, int width) {

@@ -50,8 +50,9 @@ struct BackwardShared {
 // It returns their part of dw.
 // A factored term costs seven instructions with a division of its own, and would cost eight with a shared one.
 template <bool Direct, class T, int kTopics>
-__device__ __forceinline__ Wide<T> add_terms(BackwardShared<Wide<T>>& shared, const Tile& tile, const T* keys, int stride,
-                                             Wide<T> (&queries)[kTopics], Wide<T> (&grad_queries)[kTopics]) {
+__device__ __forceinline__ Wide<T> add_terms(BackwardShared<Wide<T>>& shared, const Tile& tile, const T* keys,
+                                             int stride, Wide<T> (&queries)[kTopics],
+                                             Wide<T> (&grad_queries)[kTopics]) {
   using Real = Wide<T>;
   Real grad_score_weight = 0;
   Real lifts[kTopics];  // 2Q / (1 + Q)

@@ -1,6 +1,7 @@
 // Cuts the one scratch allocation of a call into arrays.
 #pragma once
 
+#include "call.h"
 #include "intrinsics.cuh"
 #include "numbers.cuh"
 
@@ -33,5 +34,11 @@ class ScratchCutter {
   std::uintptr_t address_;
   int64_t bytes_ = 0;
 };
+
+// A Scratch<Real> cuts its arrays when it is constructed, and notes their `bytes`.
+template <template <class> class Scratch>
+int64_t scratch_bytes(const Call& call) {
+  return call.dtype == Dtype::float64 ? Scratch<double>(call, nullptr).bytes : Scratch<float>(call, nullptr).bytes;
+}
 
 }  // namespace tae

@@ -128,9 +128,7 @@ void topic_vectors(const Call& call) {
   });
 }
 
-int64_t topic_vectors_backward_scratch_bytes(const Call& call) {
-  return with_problem(call, [](auto p) { return VectorsScratch<Wide<typename decltype(p)::Element>>(p, nullptr).bytes; });
-}
+int64_t topic_vectors_backward_scratch_bytes(const Call& call) { return scratch_bytes<VectorsScratch>(call); }
 
 void topic_vectors_backward(const Call& call) {
   with_problem(call, [&](auto p) {
