@@ -45,6 +45,16 @@ if torch.cuda.is_available():
     found["compute capability"] = f"{card.major}.{card.minor}"
 print(json.dumps(found))
 """
+FIRST_STEP = """
+import sys, time, torch, tae_fast
+device, batch, length, width = ("cuda", 40, 500, 300) if torch.cuda.is_available() else ("cpu", 1, 2, 4)
+hidden = torch.randn(batch, length, width, device=device, dtype=torch.bfloat16, requires_grad=True)
+for backend in "reference", "triton":  # the first starts CUDA and cuBLAS
+    layer, start = tae_fast.TAE(width, backend=backend).to(hidden), time.perf_counter()
+    layer(hidden).sum().backward()
+    hidden.grad.sum().item()
+print(f"Triton's first step takes {time.perf_counter() - start:.2f} s {sys.argv[1]}")
+"""
 
 
 @dataclass
@@ -125,14 +135,18 @@ def sanitizer(setting):
     tools = "memcheck", "racecheck", "synccheck"
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TRITON_INTERPRET": str(int(setting.rehearse))}
     skip = "compute-sanitizer is not on the PATH; the CUDA toolkit has it" if missing else ""
-    jobs = []
-    for target, tool, architecture in product(setting.targets, tools, ["shared-topic", "per_topic-feature"]):
+
+    def watched(name, tool, command, evidence):
         watcher = ["compute-sanitizer", "--tool", tool, *options]
         if tool != "memcheck":  # torch's and cuBLAS's own kernels would cost time, and are not ours to judge
             watcher += ["--kernel-name-exclude", "kns=2at6native,kns=gemm,kns=nvjet,kns=cublas"]
+        return Job(f"{name} {tool}", [command if setting.rehearse else watcher + command], environment, evidence, skip)
+
+    merges = [*PYTEST, "tests/test_triton.py", "-k", "triton-gpu"]  # their small tiles reach every merge of programs
+    jobs = [watched("Triton's own tests", tool, merges, "passed") for tool in tools[:2]]
+    for target, tool, architecture in product(setting.targets, tools, ["shared-topic", "per_topic-feature"]):
         workload = [sys.executable, "-m", "emulated_cuda.workload", target, "--brief", "--architectures", architecture]
-        command = workload if setting.rehearse else watcher + workload
-        jobs.append(Job(f"{target} {tool} {architecture}", [command], environment, "steps done", skip))
+        jobs.append(watched(f"{target} {architecture}", tool, workload, "steps done"))
     return jobs[-1:] if setting.rehearse else jobs
 
 
@@ -181,6 +195,13 @@ def tiles(setting):
     return [Job("Triton's sizes", [[sys.executable, "bench/triton_tiles.py"]], environment, r"\| per-topic \|")]
 
 
+def first_step(setting):
+    shutil.rmtree(cache := setting.out / "first-step-cache", ignore_errors=True)
+    environment = {"TRITON_CACHE_DIR": str(cache), "TRITON_INTERPRET": str(int(setting.rehearse))}
+    commands = [[sys.executable, "-c", FIRST_STEP, when] for when in ("with an empty cache", "in a second process")]
+    return [Job("Triton", commands, environment, "second process")]
+
+
 @dataclass
 class Stage:
     make_jobs: Callable  # they run side by side, so a stage that is timed has only one
@@ -198,6 +219,7 @@ TIMINGS = {
     **{dtype: Stage(partial(layer, dtype), 35) for dtype in DTYPES},
     "table6": Stage(table6, 50),
     "tiles": Stage(tiles, 25),
+    "first-step": Stage(first_step, 20),
 }
 STAGES = CHECKS | TIMINGS
 GROUPS = {"checks": list(CHECKS), "timings": ["build", *TIMINGS]}

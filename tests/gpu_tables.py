@@ -10,6 +10,7 @@ DTYPES = ["bfloat16", "float32"]
 GOALS = {"eager PyTorch": (("broadcast", "loop"), 20), "`torch.compile`": (("torch.compile",), 5)}
 STEPS = {"shared": "test_shared[step]", "per-topic": "test_per_topic[step]"}
 OURS = "triton", "native"
+SHOWN = {"tiles": "The sweep of Triton's tile sizes", "first-step": "The time to compile"}  # stages, shown whole
 
 
 def races(folder, dtype):
@@ -80,8 +81,8 @@ def render(setting, stages, outcomes):
     for outcome in outcomes:
         if outcome.status in ("failed", "timed out"):
             lines += quoted(f"{outcome.name}: {outcome.status}", outcome.output.splitlines()[-60:])
-        elif outcome.name.startswith("tiles:") and outcome.status == "passed":
-            lines += ["", "## The sweep of Triton's tile sizes", "", outcome.output.strip()]
+        elif outcome.status == "passed" and (title := SHOWN.get(outcome.name.partition(":")[0])):
+            lines += ["", f"## {title}", "", outcome.output.strip()]
     found = {dtype: races(setting.out, dtype) for dtype in DTYPES if dtype in stages}
     for dtype in found:
         lines += timings(dtype, found[dtype])

@@ -254,6 +254,19 @@ def test_no_race_in_100_steps(gpu, architecture, layout, dtype):
         assert all(torch.equal(found[name], tensor) for name, tensor in first[step % 2].items()), step
 
 
+@both_weightings
+@pytest.mark.parametrize("layout", ["packed", "indexed"])
+def test_no_race_in_a_long_document(gpu, architecture, layout):
+    """Many programs share it, and with an index they share the sums of one row too."""
+    problem = make_problem(gpu, architecture, length=100_000 if on_gpu(gpu) else 70, layout=layout, extras=EXTRAS)
+    problem.mask[0] = True
+    if layout == "indexed":
+        problem.index[0, 9:] = 1
+    first = problem.run(gpu.backend)
+    for _ in range(20 if on_gpu(gpu) else 1):
+        assert_identical(problem.run(gpu.backend), first)
+
+
 @pytest.mark.parametrize("architecture", workload.BRIEF_ARCHITECTURES)
 def test_the_sanitizers_workload(gpu, calls, architecture):
     """By this test gpu_kernels.py learns of its kernels, which would take long to compile under a sanitizer."""

@@ -34,7 +34,8 @@ CASES = [
     {"batch": 12, "length": 2, "mask": "holes", "layout": "packed", "extras": EXTRAS},
     {"batch": 12, "length": 2, "mask": "holes", "layout": "indexed", "rows": 70, "extras": EXTRAS},
 ]
-BRIEF = 4  # the first cases, which between them launch every kernel
+# So many of the first cases, in these architectures, launch every kernel.
+BRIEF, BRIEF_ARCHITECTURES = 4, ["shared-topic", "per_topic-feature"]
 
 
 def run(target, cases, architectures):
