@@ -31,8 +31,8 @@ INSIDE_TORCH = [f"tests/test_{name}.py" for name in ("graphs", "transforms", "mo
 LAYER = [
     "test_shared and step",
     "test_per_topic and step and not padding",
-    "test_indexed and step",
-    "test_graph_replay or test_packed or test_bags or test_entropy_loss",
+    "test_packed or test_indexed and step",
+    "test_graph_replay or test_bags or test_entropy_loss",
 ]
 FAMILIES = ["vectors", "cnn", "lstm", "transformer"]  # of Table 6
 DESCRIBE = """
@@ -63,6 +63,7 @@ class Setting:
     rehearse: bool
     machine: dict
     cores: int
+    corpus: Path | None = None
 
     @property
     def capability(self):
@@ -152,6 +153,7 @@ def sanitizer(setting):
 
 def benchmarks(setting, name, files, selection, *options, environment=None):
     options = "--benchmark-only", *options, *(["--quick"] if setting.rehearse else [])
+    options += (f"--corpus={setting.corpus.resolve()}",) if setting.corpus else ()
     return Job(name, [[*PYTEST, *options, *files, "-k", selection]], environment or {})
 
 
@@ -176,7 +178,7 @@ def warm_up(setting):
     action = ["count"] if setting.rehearse else ["warm", str(max(1, setting.cores // 4))]
     compiler = shlex.join([sys.executable, "tests/triton_compile.py", *action])
     sweep = Job("tiles", [["sh", "-c", f"{cases} | {compiler}"]], evidence=r"[1-9]\d* kernels")
-    return [sweep, *(jobs[:1] if setting.rehearse else jobs)]
+    return [sweep] if setting.rehearse else [sweep, *jobs]
 
 
 def layer(dtype, setting):
@@ -217,7 +219,7 @@ CHECKS = {
 TIMINGS = {
     "warm-up": Stage(warm_up, 60),
     **{dtype: Stage(partial(layer, dtype), 35) for dtype in DTYPES},
-    "table6": Stage(table6, 50),
+    "table6": Stage(table6, 80),
     "tiles": Stage(tiles, 25),
     "first-step": Stage(first_step, 20),
 }
@@ -242,6 +244,7 @@ def main(arguments=None):
     parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-report", help="for report.md and the logs")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="the time for all chosen stages together")
     parser.add_argument("--cores", type=int, default=os.cpu_count(), help="how many processes may run at once")
+    parser.add_argument("--corpus", type=Path, help="a folder with train_raw_texts.txt, for timing indexed input")
     parser.add_argument("--rehearse", action="store_true", help="take the simulated backends, on the CPU")
     options = parser.parse_args(arguments)
     chosen = [stage for name in options.stages or STAGES for stage in GROUPS.get(name, [name])]
@@ -250,7 +253,7 @@ def main(arguments=None):
     end = time.monotonic() + options.seconds
     if options.rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    setting = Setting(options.out.resolve(), options.rehearse, describe_machine(), options.cores)
+    setting = Setting(options.out.resolve(), options.rehearse, describe_machine(), options.cores, options.corpus)
     if "GPU" not in setting.machine and not options.rehearse:
         parser.error(f"torch sees no GPU: {setting.machine}. --rehearse runs the same stages on the CPU.")
     setting.out.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ DTYPES = ["bfloat16", "float32"]
 GOALS = {"eager PyTorch": (("broadcast", "loop"), 20), "`torch.compile`": (("torch.compile",), 5)}
 STEPS = {"shared": "test_shared[step]", "per-topic": "test_per_topic[step]"}
 OURS = "triton", "native"
+TABLE6 = re.compile(r"=+ (Table 6.*?) =+\n((?:(?:[#|A-Z].*)?\n)+)")  # its title, then headings, sentences and rows
 SHOWN = {"tiles": "The sweep of Triton's tile sizes", "first-step": "The time to compile"}  # stages, shown whole
 
 
@@ -40,6 +41,13 @@ def timings(dtype, found):
     return table(f"Benchmarks in {dtype}", ["benchmark", "contender", "ms", "peak MB"], rows)
 
 
+def gain(peers, ours, goal):
+    if not peers:
+        return "not run"
+    ratio = min(peers) / ours
+    return f"{ratio:.1f}x" if goal is None else f"{ratio:.1f}x, {'met' if ratio >= goal else 'MISSED'}"
+
+
 def claims(found):
     """The goals are set for shared weights."""
     steps, replays = [], []
@@ -49,17 +57,17 @@ def claims(found):
             for backend in filter(seconds.__contains__, OURS):
                 row = [dtype, weights, backend, f"{1e3 * seconds[backend]:.3f}"]
                 for beginnings, goal in GOALS.values():
-                    gain = min(time for peer, time in seconds.items() if peer.startswith(beginnings)) / seconds[backend]
-                    row.append(f"{gain:.1f}x" + (f", {'met' if gain >= goal else 'MISSED'}" * (weights == "shared")))
+                    peers = [time for peer, time in seconds.items() if peer.startswith(beginnings)]
+                    row.append(gain(peers, seconds[backend], goal if weights == "shared" else None))
                 steps.append(row)
         for mode in "forward", "step":
             seconds = by_name.get(f"test_graph_replay[{mode}]", {}).get("seconds", {})
             for backend in filter(seconds.__contains__, OURS):
-                times = seconds[backend], seconds[f"{backend}, CUDA graph"]
+                times = seconds[backend], seconds.get(f"{backend}, CUDA graph", float("nan"))
                 replays.append([dtype, mode, backend, *(f"{1e3 * time:.3f}" for time in times)])
-    gains = [f"gain on {peer} (goal {goal}x)" for peer, (_, goal) in GOALS.items()]
+    titles = [f"gain on {peer} (goal {goal}x)" for peer, (_, goal) in GOALS.items()]
     return [
-        *table("A training step", ["dtype", "weights", "backend", "ms", *gains], steps),
+        *table("A training step", ["dtype", "weights", "backend", "ms", *titles], steps),
         *table("CUDA graph replay", ["dtype", "pass", "backend", "eager, ms", "replayed, ms"], replays),
     ]
 
@@ -89,6 +97,6 @@ def render(setting, stages, outcomes):
     lines += claims(found)
     for outcome in outcomes:
         if outcome.name.startswith("table6:"):
-            for title, text in re.findall(r"^=+ (Table 6.*?) =+\n(.*?)(?=^=|^bench/|\Z)", outcome.output, re.M | re.S):
+            for title, text in TABLE6.findall(outcome.output):
                 lines += ["", f"## {title}", "", text.strip()]
     return "\n".join(lines) + "\n"

@@ -50,7 +50,7 @@ def test_it_ends_with_the_claims(monkeypatch, tmp_path):
     }
     saved = {"benchmarks": [{"name": name, "extra_info": race} for name, race in races.items()]}
     (tmp_path / "float32.json").write_text(json.dumps(saved))
-    printed = "print('=== Table 6, and the claims ===\\n| Vanilla-TAE | 1.5 |\\n=== 8 passed ===')"
+    printed = "print('..=== Table 6, and the claims ===\\n| Vanilla-TAE | 1.5 |\\n\\n  [100%]\\n8 passed')"
     _, report = report_of(monkeypatch, tmp_path, {"table6": [python("all", printed)], "float32": []})
     assert "| `test_shared[step]` | triton | 1.000 | 7 |" in report
     assert "| float32 | shared | triton | 1.000 | 21.0x, met | 4.0x, MISSED |" in report
