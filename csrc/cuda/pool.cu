@@ -119,7 +119,8 @@ __global__ void __launch_bounds__(kColumnThreads) merge_softmax_kernel(Problem<T
 // A block for each slot: turns its scores into attention, and sums its tokens by their shares. Where the scores and the
 // attention are one array, each element is read and then written by one thread.
 template <class T>
-__global__ void __launch_bounds__(kTileThreads) tile_pool_kernel(Problem<T> p, PoolScratch<Wide<T>> scratch) {
+__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(6))
+    tile_pool_kernel(Problem<T> p, PoolScratch<Wide<T>> scratch) {
   using Real = Wide<T>;
   auto& shares = shared_memory<TokenValues<Real>>();
   const Document document = block_document(p);

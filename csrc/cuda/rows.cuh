@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kTileThreads) sum_stretches_kernel(Layout layo
 }
 
 template <class T, template <class> class Term>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(8))
     sum_rows_kernel(Layout layout, Term<T> term, const Wide<T>* stretches, typename Term<T>::Result* result, bool add) {
   using Real = Wide<T>;
   const Place place(term.width);

@@ -110,7 +110,7 @@ struct ThroughVectors {
   __device__ Quad<Wide<T>> operator()(int64_t token, int column) const {
     const T* grad_vector = grad_vectors + int64_t{documents[token]} * topics * width;
     Quad<Wide<T>> sum = {};
-#pragma unroll 2
+#pragma unroll 1
     for (int topic = 0; topic < topics; ++topic, grad_vector += width) {
       add_quad(sum, attention[token * topics + topic], load_quad(grad_vector, column, width));
     }
