@@ -97,7 +97,13 @@ def fetch(name: str, max_length: int | None) -> tuple[Any, Pieces]:
     with _library() as transformers, _as_input_error(f"cannot load the encoder {name}"):
         if (Path(name).exists() or name.startswith((".", "/"))) and not Path(name, "config.json").is_file():
             raise InputError("it is not a folder with a config.json")
-        config = _config(transformers, transformers.PreTrainedConfig.get_config_dict(name)[0])
+        try:
+            values = transformers.PreTrainedConfig.get_config_dict(name)[0]
+        except OSError as error:
+            if Path(name).exists():
+                raise
+            raise InputError(f"it is no folder, and Hugging Face gave no model of that name ({error})") from error
+        config = _config(transformers, values)
         model, report = transformers.AutoModel.from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True, **OUR_CHOICES
         )

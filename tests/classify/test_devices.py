@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from classify.paths import TINY
@@ -67,21 +66,19 @@ def tensors(folder):
 def run_rank():
     """Several commands in one process, since starting Python takes longer than they do. The last is killed."""
     rank, calls = os.environ["RANK"], iter(range(100))
-    store = dist.FileStore("store", 2)
     with pytest.MonkeyPatch.context() as patch:
-        join, epoch, seen = dist.init_process_group, loop.Trainer.epoch, {}
+        join, epoch, seen = distributed.join, loop.Trainer.epoch, {}
 
-        def join_anew(backend, timeout):
-            join(
-                backend, timeout=timeout, store=dist.PrefixStore(str(next(calls)), store), rank=int(rank), world_size=2
-            )
+        def join_as_if_restarted(device):
+            patch.setenv("TORCHELASTIC_RESTART_COUNT", str(next(calls)))
+            return join(device)
 
         def watched_epoch(trainer):
             result = epoch(trainer)
             seen.update(weights=trainer.network.state_dict(), draw=torch.rand(()))
             return result
 
-        patch.setattr(dist, "init_process_group", join_anew)
+        patch.setattr(distributed, "join", join_as_if_restarted)
         patch.setattr(loop.Trainer, "epoch", watched_epoch)
         data = TINY if rank == "0" else "only the first rank reads"
         for case, options in CASES.items():

@@ -146,8 +146,13 @@ def join(device: torch.device) -> bool:
     """Returns whether this is the first rank, which is to `lead`. The others `follow`."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=LONGEST_WAIT)
-    return dist.get_rank() == 0
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=LONGEST_WAIT))
+    # After a restart, torchrun's store still has the dead ranks' addresses. Each machine counts restarts by itself.
+    if int(os.environ["LOCAL_WORLD_SIZE"]) == ranks:
+        store = dist.PrefixStore(f"restart {os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=LONGEST_WAIT, world_size=ranks, rank=rank, store=store)
+    return rank == 0
 
 
 @contextmanager
