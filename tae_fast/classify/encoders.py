@@ -36,7 +36,7 @@ class EncoderClassifier(Classifier):
         return self.vocabulary.split(text)
 
     def attention(self, text: str) -> tuple[list[str], list[bool], list[Attention]]:
-        return *self.vocabulary.as_written(text), super().attention(text)[2]
+        return self.vocabulary.as_written(text), *super().attention(text)[1:]
 
     def describe(self) -> dict[str, Any]:
         """What a model folder needs beside the weights."""

@@ -75,7 +75,8 @@ def library_states(source, texts):
 
 def our_states(model, texts):
     """Of one padded batch, with the texts in their order if the longest is last."""
-    [(_, batch)] = model.classifier._batches(texts)
+    [(_, batch, trust)] = model.classifier._batches(texts)
+    assert (trust == 1).all()  # the markers do not count as unknown words
     [(states, layout)] = model.classifier.network.calls(batch)
     return states[layout["mask"]]
 
@@ -111,10 +112,10 @@ def test_the_encoder_is_tuned_at_its_own_rate(encoder, recipe):
 
 def test_a_text_scores_the_same_in_any_batch(encoder):
     model = quickly(encoder)
-    texts = [*TEXTS, "", "\udc80 rain"]
+    texts = [*TEXTS, "", "zzz", "\udc80 rain"]
     alone = np.concatenate([model.predict_proba([text]) for text in texts])
     np.testing.assert_allclose(model.predict_proba(texts), alone, atol=1e-6)
-    np.testing.assert_allclose(alone[3], model.classifier.frequencies)
+    np.testing.assert_allclose(alone[3:5], model.classifier.frequencies.expand(2, -1))
     assert "[PAD]" not in model.classifier.words(TEXTS[2])
     model = fit(["", "rain", " ", "goal"], ["a", "b", "a", "c"], encoder=encoder, batch_size=1, epochs=1)
     assert np.isfinite(model.predict_proba(TEXTS)).all()

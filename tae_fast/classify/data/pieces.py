@@ -20,7 +20,8 @@ class Pieces(Vocabulary):
         tokenizer.no_padding()
         tokenizer.enable_truncation(max_length)
         self.tokens = tokenizer.get_vocab()
-        self._special = [row for row, token in tokenizer.get_added_tokens_decoder().items() if token.special]
+        self._special = {row for row, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        self._unknown = list(self._special.difference(tokenizer.encode("").ids))  # all but the markers
 
     def __len__(self) -> int:
         return max(self.tokens.values()) + 1
@@ -31,20 +32,16 @@ class Pieces(Vocabulary):
         return text, self.tokenizer.encode(text)
 
     def split(self, text: str) -> list[str]:
-        """With the markers, unless there is nothing else."""
-        _, encoded = self._encode(text)
-        return [] if all(encoded.special_tokens_mask) else list(map(self.tokenizer.id_to_token, encoded.ids))
+        """With the markers, or none at all if no other piece is known."""
+        rows = self._encode(text)[1].ids
+        return [] if self._special.issuperset(rows) else list(map(self.tokenizer.id_to_token, rows))
 
-    def as_written(self, text: str) -> tuple[list[str], list[bool]]:
-        """Each piece of `split` in the text's own letters, and whether it is other than the unknown piece."""
+    def as_written(self, text: str) -> list[str]:
+        """Each piece of `split` in the text's own letters."""
         text, encoded = self._encode(text)
         pieces = zip(encoded.tokens, encoded.offsets, strict=True)
-        known = zip(encoded.ids, encoded.special_tokens_mask, strict=True)
-        return (
-            [text[start:end].strip() or piece for piece, (start, end) in pieces],
-            [bool(marker) or row not in self._special for row, marker in known],
-        )
+        return [text[start:end].strip() or piece for piece, (start, end) in pieces]
 
     def spell(self, words: Sequence[str]) -> Spellings:
         rows = np.array([self.tokens[piece] for piece in words], np.int64)
-        return Spellings(np.arange(len(rows) + 1), rows, np.ones(len(rows), np.float32), ~np.isin(rows, self._special))
+        return Spellings(np.arange(len(rows) + 1), rows, np.ones(len(rows), np.float32), ~np.isin(rows, self._unknown))
