@@ -61,16 +61,17 @@ def locate(
         document, place = (slot // slots).to(tl.int64), slot % slots
         start = document * length
     else:
-        document = tl.full([], 0, tl.int64)
-        candidates = documents.to(tl.int64)  # the answer is one of these many, from `document` on
+        document = tl.full([], 0, tl.int32)  # a launch has under 2^31 programs, and more than there are documents
+        candidates = documents.to(tl.int32)  # the answer is one of these many, from `document` on
         while candidates > 1:
-            step = (candidates + PROBES - 1) // PROBES
-            skips = (tl.arange(0, PROBES) + 1) * step
+            step = (candidates - 1) // PROBES + 1
+            skips = tl.arange(0, PROBES) * step
             live = skips < candidates
             first_slots = tl.load(offsets_ptr + document + skips, live, other=0) // size + document + skips
             skip = tl.max(tl.where(live & (first_slots <= slot), skips, 0))
             document += skip
             candidates = tl.minimum(step, candidates - skip)
+        document = document.to(tl.int64)
         start = tl.minimum(tl.maximum(tl.load(offsets_ptr + document).to(tl.int64), 0), total)
         length = (tl.minimum(tl.maximum(tl.load(offsets_ptr + document + 1), start), total) - start).to(total.dtype)
         place = slot - start // size - document

@@ -156,7 +156,7 @@ def make_plan(
         partial_rows=rows(topics, 4),
         gate_rows=min(rows(gated, 16), _padded(gate_dim)),
         tile=block if one_topic else tiles.tile,
-        group=1 if one_topic else min(_padded(topics), tiles.group // 2 if itemsize == 8 else tiles.group),
+        group=1 if one_topic else min(_padded(topics), tiles.group // 4 if itemsize == 8 else tiles.group),
         forward_warps=tiles.product_warps if one_topic else tiles.warps,
         pairs=tiles.pairs,
         sweep_tokens=tiles.sweep_tokens,

@@ -40,10 +40,12 @@ def _sweep(
     grad_score_weight = wide_zeros(keys_ptr, plan.sweep_columns)
     if factored:
         queries = exp_twice(queries)
+    # The plain tanh needs more registers for a term, which the factored loop would have to reserve too.
+    size: tl.constexpr = plan.sweep_tokens if factored else max(plan.sweep_tokens // 2, 1)
     for start in steps(part * plan.span, row_count, parts * plan.span):
         first, last = real_extent(real_ptr, start, row_count, plan.span)
-        for step in steps(first, last, plan.sweep_tokens):
-            within = step + tl.arange(0, plan.sweep_tokens)[:, None]
+        for step in steps(first, last, size):
+            within = step + tl.arange(0, size)[:, None]
             rows = start + within  # [BT, 1]
             real = real_tokens(real_ptr, rows, within < last)
             places = rows * plan.attention_dim + columns[None, :]  # [BT, BA]

@@ -188,6 +188,8 @@ def describe(kernel):
     if "ptx" in kernel.asm:
         usage = dict(re.findall(r"(\w+):(\d+)", dump(kernel, "--dump-resource-usage")))
         facts |= {"registers": int(usage["REG"]), "stack": int(usage["STACK"])}
+        loops = innermost_loops(kernel) if facts["stack"] else []
+        facts["spills_in_a_loop"] = any(opcode.startswith(("LDL", "STL")) for loop in loops for opcode in loop)
     return facts
 
 
@@ -197,16 +199,15 @@ def tanh_costs(kernel, plan):
     The loops are told by their special-function instructions. ptxas may unroll, and then a loop is not found.
     """
     sweep = kernel.name == "shared_backward_kernel"
-    tile = plan.sweep_tokens * plan.sweep_columns if sweep else plan.tile * plan.pairs
-    terms = plan.group * tile // (32 * kernel.metadata.num_warps)  # of a thread in a step of the plain loop
+    tile = plan.sweep_tokens // 2 * plan.sweep_columns if sweep else plan.tile * plan.pairs
+    terms = plan.group * tile // (32 * kernel.metadata.num_warps)  # of a thread in a plain step: half a factored one
     costs = {}
     for loop in innermost_loops(kernel):
         special = sum(number for opcode, number in loop.items() if opcode.startswith("MUFU"))
         if terms in (loop["MUFU.TANH"], loop["MUFU.EX2"]):
             costs["plain"] = loop.total() / terms, special / terms
-        elif loop["MUFU.RCP"] == terms:
-            shared = terms if sweep else 2 * terms  # in the forward, two terms share a division
-            costs["factored"] = loop.total() / shared, special / shared
+        elif loop["MUFU.RCP"] == (2 * terms if sweep else terms):  # in the forward, two terms share a division
+            costs["factored"] = loop.total() / (2 * terms), special / (2 * terms)
     return costs
 
 
