@@ -167,6 +167,13 @@ def test_the_best_epoch_is_the_last_with_the_highest_ndcg():
     assert Run("", None, 0, [{"nDCG@5": score} for score in (0.1, 0.5, 0.5, 0.4)]).best_epoch == 3
 
 
+def test_the_fast_recipe_counts_a_loss_of_under_one_document_as_a_tie():
+    for recipe, best in ("fast", 2), ("paper", 1):
+        run = start({"recipe": recipe, "embedding_dim": 2}, FIVE).run  # 8 documents validate
+        run.history = [{"nDCG@5": score} for score in (0.9, 0.8, 0.7)]
+        assert run.best_epoch == best
+
+
 def test_recipes_follow_the_counts_and_yield_to_options():
     words = Counter({"often": 50_000, "twice": 2, "once": 1})
     small, large = recipes.Counts(300, 20, words), recipes.Counts(100_000, 20_000, words)

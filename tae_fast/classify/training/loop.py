@@ -41,11 +41,16 @@ class Run:
     words_with_vectors: int
     history: list[dict[str, float]] = field(default_factory=list)  # for each epoch: steps, loss, validation scores
     validation: str | None = None  # a digest of the user's validation documents; None where some are held out
+    margin: float = 0.0  # scores within this of the highest count as its equals
+
+    def last_within(self, margin: float) -> int:
+        """The last epoch, counted from 1, whose validation nDCG@5 is at most `margin` below the highest."""
+        scores = [epoch["nDCG@5"] for epoch in self.history]
+        return max(number for number, score in enumerate(scores, 1) if score >= max(scores) - margin)
 
     @property
     def best_epoch(self) -> int:
-        """By validation nDCG@5, counted from 1. Of equals, the later."""
-        return max((epoch["nDCG@5"], number) for number, epoch in enumerate(self.history, 1))[1]
+        return self.last_within(self.margin)
 
 
 def _seed(settings: Settings, epoch: int) -> None:
@@ -101,6 +106,8 @@ class Trainer:
             held_out, training = np.split(training, [min(settings.validation_size, max(1, len(training) // 5))])
             validation = Corpus([corpus.texts[i] for i in held_out], [corpus.labels[i] for i in held_out])
         self.validation = validation
+        if settings.recipe != "paper" and not run.history:
+            run.margin = 1 / len(validation.texts)  # one document's luck must not undo an epoch's learning
         documents, words = numbered or Lists.number(map(classifier.words, corpus.texts))
         self.documents, self.spellings = documents[training], classifier.vocabulary.spell(words)
         if settings.word_drop:
@@ -112,7 +119,7 @@ class Trainer:
     @property
     def finished(self) -> bool:
         settings, done = self.classifier.settings, len(self.run.history)
-        return done >= settings.epochs or (done > 0 and 0 < settings.patience <= done - self.run.best_epoch)
+        return done >= settings.epochs or (done > 0 and 0 < settings.patience <= done - self.run.last_within(0))
 
     def shuffle(self) -> list[np.ndarray]:
         """The documents of each batch of an epoch."""
