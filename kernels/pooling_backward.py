@@ -76,7 +76,9 @@ def alignment_kernel(
         rows, real = rows_of(real_ptr, index_ptr, tokens, within < last - position, row_count)
         values = load_rows(values_ptr, rows, real, plan.width, plan.padded_width)  # [BR, PD]
         attention = load_rows(attention_ptr, tokens, real, plan.topics, plan.padded_topics).to(tl.float64)  # [BR, PN]
-        alignments = tl.sum(values * direction[None, :], 1)  # [BR]
+        # A plain product could be fused into the sum across threads, each of which would then hold other last bits.
+        # The alignment that is stored must be the very one that is expected.
+        alignments = tl.sum(tl.fma(values, direction[None, :], tl.full(values.shape, 0, values.dtype)), 1)  # [BR]
         tl.store(alignments_ptr + 2 * tokens, alignments, real)
         mass += attention
         of_alignments += attention * alignments[:, None]

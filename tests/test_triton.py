@@ -324,6 +324,12 @@ def test_other_failures_are_no_reason_to_fall_back(monkeypatch, error):
     assert caught.value is error
 
 
+def test_a_launch_too_large_for_amd_says_so(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(ValueError, match="under 8,388,608"):
+        runtime.launch(SimpleNamespace(fn=None), 2**23, (torch.ones(1),), (1,), None, 8)
+
+
 def test_an_old_gpu_is_refused():
     with pytest.raises(BackendUnavailable, match="sm_75 or later, but this is cuda 70"):
         runtime.hardware_of(SimpleNamespace(backend="cuda", arch=70))

@@ -21,8 +21,6 @@ INTERPRETED = bool(primitives.INTERPRETED)
 OTHER_BACKEND = 'backend="native" needs no Triton.'
 REMEMBERS = not INTERPRETED and torch.version.hip is None  # AMD's binder also goes by the size of a tensor's storage
 
-_hooks = triton.knobs.runtime.launch_enter_hook  # a profiler's, which only the binder calls
-
 
 class _Compiled(NamedTuple):
     """What the binder's last step, the launch, takes of a compiled kernel."""
@@ -120,7 +118,8 @@ def launch(
     """
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
     dtypes = [None if tensor is None else tensor.dtype for tensor in pointers]
-    usual = REMEMBERS and gcd(16, *addresses) == 16 and max(numbers) < 2**31 and not _hooks.calls
+    hook = triton.knobs.runtime.launch_enter_hook  # a profiler's, or a chain of them, which only the binder calls
+    usual = REMEMBERS and gcd(16, *addresses) == 16 and max(numbers) < 2**31 and not getattr(hook, "calls", hook)
     device = pointers[0].get_device()
     key = kernel.fn, plan, warps, stages, registers, device, *dtypes
     rest = numbers if plan is None else (*numbers, plan)
@@ -129,6 +128,11 @@ def launch(
             stream, function = compiled.stream_of(device), compiled.function
             compiled.run(programs, 1, 1, stream, function, compiled.metadata, None, None, None, *addresses, *rest)
             return
+        if torch.version.hip and programs * warps * 64 >= 2**32:
+            raise ValueError(
+                f"this input needs {programs:,} programs, but an AMD GPU launches under {2**26 // warps:,}. "
+                "Pass fewer documents at once, and with `index` only the rows that they use."
+            )
         compiled = kernel.run(
             *pointers,
             *rest,
