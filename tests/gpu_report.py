@@ -35,6 +35,7 @@ LAYER = [
     "test_graph_replay or test_bags or test_entropy_loss",
 ]
 FAMILIES = ["vectors", "cnn", "lstm", "transformer"]  # of Table 6
+FOREIGN_KERNELS = ["2at6native", "2at4cuda", "at_cuda_detail", "cublas", "cutlass", "gemm", "nvjet"]  # in mangled names
 DESCRIBE = """
 import importlib.metadata, json, torch
 found = {"torch": torch.__version__, "torch's CUDA": torch.version.cuda}
@@ -140,7 +141,7 @@ def sanitizer(setting):
     def watched(name, tool, command, evidence):
         watcher = ["compute-sanitizer", "--tool", tool, *options]
         if tool != "memcheck":  # torch's and cuBLAS's own kernels would cost time, and are not ours to judge
-            watcher += ["--kernel-name-exclude", "kns=2at6native,kns=gemm,kns=nvjet,kns=cublas"]
+            watcher += [word for name in FOREIGN_KERNELS for word in ("--kernel-name-exclude", f"kns={name}")]
         return Job(f"{name} {tool}", [command if setting.rehearse else watcher + command], environment, evidence, skip)
 
     merges = [*PYTEST, "tests/test_triton.py", "-k", "triton-gpu"]  # their small tiles reach every merge of programs

@@ -5,7 +5,7 @@
 //   feature gate  direction = dx s + dz / N    de_ij = alpha_ij (p_j - E_i p + g_ij - E_i g)
 //
 // where the alignment is p_j = direction . h_j, the mean is m_j = mean(h_j), and E_i f = sum_j alpha_ij f_j is the
-// expected f. E_i p is also the topic gate's ds_i.
+// expected f. E_i p is also the topic gate's ds_i. Where alpha is 0, g may be infinite or NaN, and is left out.
 //
 // The differences cancel where the tokens have a large component in common, and where one token has nearly all the
 // attention. So they are taken in double, and each E_i is divided by the mass that the rounded attention really has.
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(5))
         total.mass += alpha;
         total.alignment += alpha * shared.alignments.at[offset + token];
         total.mean += alpha * shared.means.at[offset + token];
-        if (p.grad_attention) total.grad_attention += alpha * grad_attention[token];
+        if (p.grad_attention) total.grad_attention += alpha * (attention[token] == 0 ? 0 : grad_attention[token]);
       }
     }
     scratch.tile_sums[int64_t{blockIdx.x} * p.topics + topic] = total;
@@ -207,7 +207,9 @@ __global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(5))
     for (int token = 0; token < kWarpTokens; ++token) {
       Real centred = gate * static_cast<Real>(alignments[token] - expected.alignment);
       if (!p.feature_gate) centred += grad_summary * static_cast<Real>(means[token] - expected.mean);
-      if (p.grad_attention) centred += static_cast<Real>(gradient[token] - expected.grad_attention);
+      if (p.grad_attention && attention[token] != 0) {
+        centred += static_cast<Real>(gradient[token] - expected.grad_attention);
+      }
       gradient[token] = attention[token] * centred;
       shares[token] += gate * attention[token];
       shifts[token] += grad_summary * attention[token];
