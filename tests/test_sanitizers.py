@@ -99,7 +99,7 @@ FAULTS = {
         "pool_backward.cu",
         "cut(count_slots(shape) * shape.topics",
         "cut(shape.tokens / kTile * shape.topics",
-        "use-after-poison",
+        "heap-buffer-overflow",
     ),
     "a barrier that some threads miss": (
         MEMORY,
