@@ -23,7 +23,7 @@ from accuracy_runs import splits
 WORKER = Path(__file__).with_name("step_worker.py")
 
 
-def race(contenders, rounds):
+def race(contenders, rounds, clock):
     """`contenders` are (python, function of step_worker, arguments). Returns each one's seconds, and its peak GB."""
     workers, times, peaks = {}, {name: [] for name in contenders}, {}
     with tempfile.TemporaryDirectory() as folder:
@@ -31,7 +31,7 @@ def race(contenders, rounds):
             (path := Path(folder, str(number))).write_bytes(pickle.dumps(job))
             environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH" or python == sys.executable}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-            workers[name] = subprocess.Popen([python, WORKER, path], env=environment, **pipes)
+            workers[name] = subprocess.Popen([python, WORKER, path, clock], env=environment, **pipes)
         for worker in workers.values():
             worker.stdout.readline()
     for _ in range(2 + rounds):
@@ -68,18 +68,22 @@ def main():
     parser.add_argument("--against", default=sys.executable, metavar="PYTHON")
     parser.add_argument("--only", nargs="+", default=["layer", "train", "predict", "labels", "growth"])
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--clock", choices=["seconds", "CPU seconds"], default="seconds")
     given, here = parser.parse_args(), sys.executable
 
     def steps(texts, labels, batch):
         recipes = {f"{name} recipe": (here, "recipe", texts, labels, batch, name) for name in ("paper", "fast")}
-        return race({"padded": (given.against, "padded", texts, labels, batch), **recipes}, given.rounds)
+        return race({"padded": (given.against, "padded", texts, labels, batch), **recipes}, given.rounds, given.clock)
 
     if "layer" in given.only:
         for batch, length, share, repeats in (40, 500, 1, 3), (40, 500, 0.25, 10), (1, 32, 1, 200):
             for training in False, True:
                 job = "layer", batch, length, share, training, repeats
                 title = f"{repeats} {'steps' if training else 'forwards'} of TAE, {batch} x {length}, {share:.0%} real"
-                show(title, race({"PYTHON's": (given.against, *job), "this one": (here, *job)}, given.rounds))
+                show(
+                    title,
+                    race({"PYTHON's": (given.against, *job), "this one": (here, *job)}, given.rounds, given.clock),
+                )
     if "train" in given.only:
         train, _ = splits(given.corpus)
         show("a step on 128 documents", steps(train.texts, train.labels, 128))
@@ -93,14 +97,14 @@ def main():
             test.texts[:: 1 + len(test.texts) // 2000],
         )
         contenders = {"PYTHON's default": (given.against, "predict", *job), "the default": (here, "predict", *job)}
-        show(f"predicting {len(job[2]):,} texts", race(contenders, given.rounds))
+        show(f"predicting {len(job[2]):,} texts", race(contenders, given.rounds, given.clock))
     if "labels" in given.only:
         show("a step on 40 documents of 100 words, 670,000 labels", steps(*synthetic(40, 100, 670_000), 40))
     if "growth" in given.only:
         sizes = {"128 x 50 words, 5,000 labels": (128, 50, 5_000), "10x the documents": (1280, 50, 5_000)}
         sizes |= {"10x the words": (128, 500, 5_000), "10x the labels": (128, 50, 50_000)}
         jobs = {name: (here, "recipe", *synthetic(1280, *size[1:]), size[0], "fast") for name, size in sizes.items()}
-        show("growth of the fast recipe's step", race(jobs, given.rounds))
+        show("growth of the fast recipe's step", race(jobs, given.rounds, given.clock))
 
 
 if __name__ == "__main__":

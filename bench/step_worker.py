@@ -100,8 +100,8 @@ if __name__ == "__main__":
     next(work)
     print("ready", flush=True)
     for _ in sys.stdin:
-        began = time.perf_counter()
+        began = time.perf_counter(), time.process_time()
         next(work)
-        cost = spent(began, 0)
+        cost = spent(*began)
         next(work)
-        print(cost["seconds"], cost["GB"] or "nan", flush=True)
+        print(cost[sys.argv[2]], cost["GB"] or "nan", flush=True)
