@@ -44,7 +44,7 @@ def test_empty_documents_first_last_and_together(kernels, architecture, layout):
 @unpadded
 def test_a_long_document_among_short_ones(target, architecture, layout):
     lengths = [3, 2100 if target.simulated else 100_000, 1, 7]
-    assert_accurate(_with_lengths(target, architecture, lengths, layout=layout, extras=["share"]), target)
+    assert_accurate(_with_lengths(target, architecture, lengths, layout=layout, rows=50, extras=["share"]), target)
 
 
 @pytest.mark.parametrize("hint", [-1, 0, 1, 70, 2**40])
