@@ -164,9 +164,7 @@ def test_registers_suffice():
     sources = "".join(source.read_text() for source in (ROOT / "csrc/cuda").glob("*.cu*"))
     kernels = set(re.findall(r"(\w+)_kernel\(", sources)) - {"probe", "check_layout"}  # which have no dtype
     assert {(name.split()[0], dtype) for _, name, dtype in found} == set(product(kernels, MANGLED_DTYPES.values()))
-    # This one is held to 168 registers, so that three blocks fit. It may park two words outside its loops over terms.
-    allowed = Counter({("score_shared_backward", "float32"): 8})
-    assert not {key: spilled for key, (_, spilled) in found.items() if spilled > allowed[key[1:]]}
+    assert not {key: spilled for key, (_, spilled) in found.items() if spilled}
 
 
 def test_no_kernel_has_an_atomic():

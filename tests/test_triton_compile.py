@@ -15,8 +15,8 @@ import torch
 triton = pytest.importorskip("triton")
 
 SHARED_MEMORY = {"sm_75": 64, "sm_80": 163, "sm_89": 99, "sm_90": 227, "gfx942": 64}  # KB that a program can have
-# Outside its loops, a kernel may spill a few registers where ptxas would rather fit one more program.
-SPILLED_BYTES = 64 if triton.__version__.startswith("3.6.") else 16
+SPILLED_BYTES = 64 if triton.__version__.startswith("3.6.") else 0  # 3.6 spills a few registers in some kernels
+PARKED_BYTES = 16  # the forward on packed input parks four registers outside its loops, to fit a second program
 DTYPES = ("float32", "tf32", "bfloat16", "float16", "float64")
 LAYOUTS = ("padded", "packed", "indexed")
 TAKE_TICKETS = ("forward", "spread_pooling", "row_sums", "topic_vectors")
@@ -78,7 +78,10 @@ def test_a_configuration_suits_its_gpu(compiled, case):
         name, atomics = kernel["name"], kernel["atomics"]
         assert kernel["shared"] <= SHARED_MEMORY[target] * 1024, name
         if target in ("sm_80", "sm_90"):
-            assert kernel["stack"] <= SPILLED_BYTES and not kernel["spills_in_a_loop"], f"{name} spills"
+            parks = name == "forward_kernel" and case["layout"] == "packed"
+            assert kernel["stack"] <= max(SPILLED_BYTES, parks * PARKED_BYTES) and not kernel["spills_in_a_loop"], (
+                f"{name} spills"
+            )
         if name in multiplying:  # without tensor cores the products are torch's
             assert bool(kernel["tensor_cores"]) == (dtype in ("tf32", "bfloat16", "float16") and target != "sm_75"), (
                 name

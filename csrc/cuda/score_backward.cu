@@ -43,7 +43,8 @@ struct BackwardShared {
   Quad<Real> grad_scores[kTile][kLanes / kQuad];  // read by all lanes at once: a broadcast
   Real grad_keys[kTile][kTileThreads];            // each thread's own column, summed over the groups of topics
   // Each thread's own too. Here they leave the registers to the topics.
-  Real score_weight[kTileThreads], grad_score_weight[kTileThreads];
+  Real score_weight[kTileThreads];
+  int64_t partial_at[kTileThreads];
 };
 
 // One tile against one group of topics, in this thread's column; `keys` points at the tile's first key there.
@@ -116,12 +117,13 @@ __global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(3)) score_sha
   const int width = p.attention_dim, column = blockIdx.x % blocks_per_run(p) * kTileThreads + threadIdx.x;
   const bool has_column = column < width;  // a thread without one still stages, and meets every barrier
   shared.score_weight[threadIdx.x] = has_column ? widen(p.score_weight[column]) : 0;
-  Real* partial = p.partials + run * partial_size(p) + column;  // [N + 1, A]
+  shared.partial_at[threadIdx.x] = run * partial_size(p) + column;
+  // This column of the run's sums, [N + 1, A]: dq for each topic, and then dw.
+  const auto partial = [&](int topic) { return p.partials + shared.partial_at[threadIdx.x] + int64_t{topic} * width; };
   if (has_column && p.first_row == 0) {
 #pragma unroll 1
-    for (int topic = 0; topic <= p.topics; ++topic) partial[int64_t{topic} * width] = 0;
+    for (int topic = 0; topic <= p.topics; ++topic) *partial(topic) = 0;
   }
-  shared.grad_score_weight[threadIdx.x] = 0;
 
   for (unsigned number = run; int64_t{number} * kTile < p.chunk_rows; number += p.runs) {
     const int64_t offset = int64_t{number} * kTile;
@@ -131,9 +133,8 @@ __global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(3)) score_sha
 
     for (int first_topic = 0; tile.real && first_topic < p.topics; first_topic += kTopics) {
       const int topics = has_column ? p.topics - first_topic : 0;
-      const int64_t corner = int64_t{first_topic} * width;
       Real queries[kTopics], grad_queries[kTopics] = {};
-      const T* query = p.queries + corner + column;
+      const T* query = p.queries + int64_t{first_topic} * width + column;
       bool too_large = false;
 #pragma unroll
       for (int topic = 0; topic < kTopics; ++topic, query += width) {
@@ -155,17 +156,17 @@ __global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(3)) score_sha
 
       if (has_column) {
         const T* keys = p.keys + offset * width + column;
-        shared.grad_score_weight[threadIdx.x] +=
-            direct ? add_terms<true>(shared, tile, keys, width, queries, grad_queries)
-                   : add_terms<false>(shared, tile, keys, width, queries, grad_queries);
+        const Real grad_weight = direct ? add_terms<true>(shared, tile, keys, width, queries, grad_queries)
+                                        : add_terms<false>(shared, tile, keys, width, queries, grad_queries);
+        *partial(p.topics) += grad_weight;
       }
-      Real* sum = partial + corner;
+      Real* sum = partial(first_topic);
       const Real weight = shared.score_weight[threadIdx.x];
 #pragma unroll
       for (int topic = 0; topic < kTopics; ++topic, sum += width) {  // all loads, before a store that might alias them
         grad_queries[topic] = weight * grad_queries[topic] + (topic < topics ? *sum : 0);
       }
-      sum = partial + corner;
+      sum = partial(first_topic);
 #pragma unroll
       for (int topic = 0; topic < kTopics; ++topic, sum += width) {
         if (topic < topics) *sum = grad_queries[topic];
@@ -181,8 +182,6 @@ __global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(3)) score_sha
       }
     }
   }
-
-  if (has_column) partial[query_size(p)] += shared.grad_score_weight[threadIdx.x];
 }
 
 // Each element of the keys is read, and then replaced by its gradient, by one thread.
