@@ -77,5 +77,4 @@ def pack(documents: Lists, spellings: Spellings) -> Batch:
     words, word_of_token = np.unique(documents.values, return_inverse=True)
     places, starts = _places(spellings.starts, words)
     arrays = documents.offsets, word_of_token, starts, spellings.rows[places], spellings.weights[places]
-    offsets, word_of_token, starts, rows, weights = map(torch.from_numpy, arrays)
-    return Batch(offsets, word_of_token, starts, rows, weights, int(documents.lengths.max(initial=0)))
+    return Batch._make([*map(torch.from_numpy, arrays), int(documents.lengths.max(initial=0))])

@@ -11,7 +11,6 @@ from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.vocabulary import FIRST_WORD, Vocabulary, count_runs
 from tae_fast.classify.errors import SettingError
 from tae_fast.classify.networks.baselines import AttentionXML
-from tae_fast.classify.networks.models import VanillaTAE
 from tae_fast.classify.settings import RECIPES, Settings
 
 MOST_WORDS, MOST_RUNS = 60_000, 30_000
@@ -105,5 +104,5 @@ def initialize(classifier: Classifier, vectors: Mapping[str, Tensor]) -> None:
         network.queries.normal_()  # they are all that tells its labels apart
     elif fast:
         network.head.weight.zero_()
-        if isinstance(network, VanillaTAE) and spread:
+        if spread and not classifier.settings.reads_order:
             network.encoders[0].key_weight *= 0.3 / spread  # so that the keys start alike at any scale of the vectors
