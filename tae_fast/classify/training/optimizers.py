@@ -13,6 +13,7 @@ from tae_fast.classify.settings import Settings
 # RowAdagrad's rate, as a multiple of Adam's, and its epsilon, for a loss that is summed over documents and labels.
 WORDS = 25, 0.3
 LABELS = 20, 0.1
+TRANSFORMER = 0.1  # its share of the rate: at the whole, with no warm-up, BertXML collapses
 
 
 class RowAdagrad(Optimizer):
@@ -57,6 +58,10 @@ def optimizers_for(network: Any, settings: Settings) -> list[Optimizer]:
         found.append(RowAdagrad([network.head.weight], rate * LABELS[0], LABELS[1]))
     if settings.encoder and not settings.freeze_encoder:
         found.append(Adam(network.backbone.parameters(), settings.encoder_learning_rate, fused=True))
+    if settings.recipe != "paper" and settings.model in ("bertxml", "tae-bertxml") and not settings.encoder:
+        others = "embedding.", "encoders.", "output.weight", "output.bias", "output.3."  # the vectors, TAE and the head
+        layers = [weight for name, weight in network.named_parameters() if not name.startswith(others)]
+        found.append(Adam(layers, rate * TRANSFORMER, fused=True))
     taken = {weight for optimizer in found for weight in optimizer.param_groups[0]["params"]}
     return [*found, Adam([p for p in network.parameters() if p.requires_grad and p not in taken], rate, fused=True)]
 
