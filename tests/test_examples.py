@@ -44,7 +44,8 @@ def test_the_selfcheck_says_why_a_backend_does_not_run(small_selfcheck, monkeypa
 
 def test_the_pooling_head_learns_with_the_repository_root_on_the_path():
     require_encoder()
-    printed = subprocess.check_output([sys.executable, "-m", "examples.pooling_head"], cwd=ROOT, text=True)
+    script = (ROOT / "examples/pooling_head.py").read_text("utf-8")
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
     first, *_, last = (float(line.removeprefix("loss ")) for line in printed.splitlines())
     assert last < first / 4
 

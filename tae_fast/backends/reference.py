@@ -18,6 +18,11 @@ def check(device: torch.device) -> None:
     """Plain PyTorch runs on every device."""
 
 
+def _precise(terms: Tensor) -> Tensor:
+    """For sums that cancel, or that torch takes one term after another. MPS has no float64."""
+    return terms if terms.is_mps else terms.double()
+
+
 class _Batch:
     """The tokens, wide and without junk, and the sums over them."""
 
@@ -38,13 +43,13 @@ class _Batch:
         if self.tokens.index is None:
             return self.only_real(by_token)
         order, starts = self.tokens.uses()
-        return torch.segment_reduce(by_token[order], "sum", offsets=starts)
+        return torch.segment_reduce(_precise(by_token[order]), "sum", offsets=starts).to(by_token.dtype)
 
     def attend(self, scores: Tensor) -> Tensor:
         scores = scores if self.tokens.index is None else scores[self.tokens.index]
         if self.tokens.real is not None:
             scores = scores.masked_fill(~self.tokens.real[:, None], torch.finfo(scores.dtype).min)
-        return self.only_real(torch.cat([part.softmax(0) for part in self.each(scores)]))
+        return self.only_real(torch.cat([part.T.softmax(1).T for part in self.each(scores)]))
 
     def pool(self, attention: Tensor) -> Tensor:
         pairs = zip(self.each(attention), self.each(self.states), strict=True)
@@ -111,7 +116,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
     grad_attention, grad_values = batch.pool_backward(attention, grad_vectors.expand_as(vectors))
     if upstream.attention is not None:
         grad_attention += upstream.attention.masked_fill(attention == 0, 0)
-    pairs = zip(batch.each(attention.double()), batch.each(grad_attention), strict=True)
+    pairs = zip(batch.each(_precise(attention)), batch.each(grad_attention), strict=True)
     expected = torch.stack([(part * gradient).sum(0) / part.sum(0) for part, gradient in pairs])  # it may cancel
     grad_scores = batch.by_row(attention * (grad_attention - expected[batch.documents]).to(attention.dtype))
 
