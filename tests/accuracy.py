@@ -62,9 +62,18 @@ def _reordered(problem, seed):
     orders = {axis: torch.randperm(size, generator=generator) for axis, size in sizes.items()}
     gated = "d" if problem.gate == "feature" else "."
     last_axes = {
-        "hidden": "ld" if problem.index is None else "d", "topics": "", "query_weight": "a.", "query_bias": "a",
-        "key_weight": "ad", "score_weight": "a", "gate_down": gated, "gate_up": gated + ".",
-        "weights": "l", "gate": gated, "share": "l", "topic_vectors": "d",
+        "hidden": "ld" if problem.index is None else "d",
+        "topics": "",
+        "query_weight": "a.",
+        "query_bias": "a",
+        "key_weight": "ad",
+        "score_weight": "a",
+        "gate_down": gated,
+        "gate_up": gated + ".",
+        "weights": "l",
+        "gate": gated,
+        "share": "l",
+        "topic_vectors": "d",
     }
 
     def moved(tensor, axes):

@@ -91,9 +91,15 @@ def test_opcheck(target, name, packed):
     hidden, layout = make_packed(target) if packed else (make_batch(target)[0], {})
     queries = reference.project_topics(layer.topics, layer.query_weight, layer.query_bias).detach().requires_grad_()
     call = ops.Call(
-        **{"hidden": hidden, "real": None, "offsets": layout.get("offsets"), "index": None, "queries": queries},
+        hidden=hidden,
+        real=None,
+        offsets=layout.get("offsets"),
+        index=None,
+        queries=queries,
         **{name: getattr(layer, name) for name in ("key_weight", "score_weight", "gate_down", "gate_up")},
-        **{"max_length": None, "feature_gate": layer.gate == "feature", "backend": target.backend},
+        max_length=None,
+        feature_gate=layer.gate == "feature",
+        backend=target.backend,
         with_vectors=packed,
         training=target.module not in ("triton", "cuda") or not layer.per_topic,  # they keep no tanh, on a CPU either
     )
