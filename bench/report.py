@@ -38,7 +38,7 @@ def contest(results: Results, test: str) -> str:
     infos = {title: results[f"{test}[{mode}]"] for mode, title in MODES.items() if f"{test}[{mode}]" in results}
     infos = infos or {"time": results[test]}
     last = list(infos.values())[-1]
-    names = [name for name in last["seconds"] if test != "test_shared" or name not in FLOORS]  # `floors` has those
+    names = [name for name in last["seconds"] if "peak_bytes" not in last or name not in FLOORS]  # shown apart
     rows = [[name, *(cell(info, name, test in WITH_TIMES) for info in infos.values())] for name in names]
     if "peak_bytes" not in last:
         return table(["", *infos], rows)

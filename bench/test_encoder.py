@@ -54,8 +54,14 @@ def test_per_topic(race, workload, device, pytestconfig, mode):
     forms = {"loop": peers.loop, "torch.compile": peers.compiled(peers.reduction)}
     if pytestconfig.getoption("--full"):  # thirty unrolled topics take long to compile
         forms["compiled loop"] = peers.compiled(peers.loop)
-    contenders = work.fused() | work.without_onednn() | work.agreeing(forms) | work.floors()
+    contenders = work.fused() | work.without_onednn() | work.agreeing(forms)
     race(contenders, rounds=7 if mode == "forward" else 3, memory=True)
+
+
+@both_modes
+def test_per_topic_products(race, workload, device, mode):
+    work = workload(mode, documents=0.4 if device.type == "cpu" else 1, **AUTHORS)
+    race({"bare products": work.floors()["bare products"]} | work.fused(), rounds=11)
 
 
 @both_modes
