@@ -75,8 +75,10 @@ def growth(results: Results) -> str:
 
 def plot_peers(results: Results, hardware: str, path: Path) -> None:
     forward, step = results["test_shared[forward]"], results["test_shared[step]"]
-    names = [name for name in step["seconds"] if name not in (FLOORS[1], "native, oneDNN off")]
+    names = [name for name in step["seconds"] if name != FLOORS[1]]
     ours = {"native": "tae_fast, native", "triton": "tae_fast, Triton"}
+    if "native, oneDNN off" in names:
+        ours = {"native": "tae_fast, with Zen 5's faster product", "native, oneDNN off": "tae_fast"}
     labels = [(ours | {"nn.Linear": "nn.Linear for the keys alone"}).get(name, name) for name in names]
     colors = ["#08519c" if name in ours else "#d9d9d9" if name in FLOORS else "#969696" for name in names]
     panels = {
@@ -84,7 +86,7 @@ def plot_peers(results: Results, hardware: str, path: Path) -> None:
         "training step, ms": [1e3 * step["seconds"][name] for name in names],
         "training step, peak MB": [step["peak_bytes"][name] / 1e6 for name in names],
     }
-    figure = Figure(figsize=(9, 2.5), layout="constrained")
+    figure = Figure(figsize=(9.5, 2.8), layout="constrained")
     for axes, (title, values) in zip(figure.subplots(1, 3, sharey=True), panels.items(), strict=True):
         axes.bar_label(axes.barh(labels, values, color=colors), fmt=lambda x: f"{x:,.{0 if x > 10 else 2}f}", padding=3)
         axes.set(title=title, xticks=[], xlim=(0, 1.22 * max(values)), ylim=(len(names) - 0.5, -0.5))

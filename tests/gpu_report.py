@@ -30,7 +30,7 @@ INSIDE_TORCH = [f"tests/test_{name}.py" for name in ("graphs", "transforms", "mo
 # Each of these compiles its peers for some seconds.
 LAYER = [
     "test_shared and step",
-    "test_per_topic and step and not padding",
+    "test_per_topic and step and not padding and not products",
     "test_packed or test_indexed and step",
     "test_graph_replay or test_bags or test_entropy_loss",
 ]
