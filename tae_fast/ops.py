@@ -25,7 +25,7 @@ class Call(NamedTuple):
     hidden: Tensor  # [B, L, D], or with offsets [R, D]
     real: Tensor | None  # [B, L], bool
     offsets: Tensor | None
-    index: Tensor | None
+    index: Tensor | None  # type: ignore[assignment]
     queries: Tensor
     key_weight: Tensor
     score_weight: Tensor
@@ -99,8 +99,8 @@ def split(arguments: Sequence[Any]) -> tuple[Call, Return]:
 
 
 def _schema(*tuples: type) -> str:
-    types = {Tensor: "Tensor", Tensor | None: "Tensor?", int | None: "SymInt?", bool: "bool", str: "str"}
-    types[Sequence[bool]] = "bool[]"
+    types: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", int | None: "SymInt?"}
+    types |= {bool: "bool", Sequence[bool]: "bool[]", str: "str"}
     return ", ".join(f"{types[kind]} {name}" for fields in tuples for name, kind in fields.__annotations__.items())
 
 

@@ -32,7 +32,8 @@ class Tokens(NamedTuple):
     # for the range 0, max_length, ..., T and saves a GPU the launch that would write it.
     offsets: Tensor | None
     real: Tensor | None  # [T] bool, False at padding, whose rows may hold NaN. Only where `offsets` is None.
-    index: Tensor | None  # [T], int32 or int64: each token's row. None means that token t uses row t, and R = T.
+    # [T], int32 or int64: each token's row. None means that token t uses row t, and R = T.
+    index: Tensor | None  # type: ignore[assignment]
     documents: int  # B
     max_length: int | None  # exact where `offsets` is None; otherwise the user's hint, which may be any number
 
@@ -64,6 +65,7 @@ class Tokens(NamedTuple):
     def document_of_each(self) -> Tensor:
         """[T], int64: each token's document. For offsets that have been checked."""
         if self.offsets is None:
+            assert self.max_length is not None
             return torch.arange(self.total, device=self.values.device) // self.max_length
         ends = self.offsets[1:].long()
         return ends.new_zeros(self.total + 1).scatter_add(0, ends, torch.ones_like(ends))[:-1].cumsum(0)

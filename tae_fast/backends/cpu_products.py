@@ -21,7 +21,7 @@ def onednn_is_faster() -> bool:
 
 
 def takes_onednn(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and onednn_is_faster() and torch.backends.mkldnn.enabled
+    return dtype == torch.float32 and onednn_is_faster() and bool(torch.backends.mkldnn.enabled)
 
 
 def _onednn_tokens(tokens: int, dtype: torch.dtype) -> int:
