@@ -58,7 +58,7 @@ def _score_rows(inputs: Inputs, keys: Tensor | None, scores: Tensor, plan: Plan,
         runtime.launch(
             row_scores_kernel, ceil_div(stop - start, plan.tile) * ceil_div(plan.topics, plan.group),
             (values, real, inputs.queries, keys, inputs.score_weight, scores), (start, stop), plan,
-            plan.forward_warps, plan.stages, ALL_REGISTERS if plan.ptx and plan.forward_warps < plan.warps else None,
+            plan.forward_warps, plan.stages, ALL_REGISTERS if plan.forward_warps < plan.warps else None,
         )  # fmt: skip
 
 
@@ -89,7 +89,7 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
         runtime.launch(
             forward_kernel, tile_slots * ceil_div(plan.topics, plan.group),
             (*common, queries, None if scored_apart else keys, score_weight), (*sizes, longest), plan,
-            plan.forward_warps, plan.stages, ALL_REGISTERS if plan.ptx and plan.forward_warps < plan.warps else None,
+            plan.forward_warps, plan.stages, ALL_REGISTERS if plan.forward_warps < plan.warps else None,
         )  # fmt: skip
         if spread_slots:
             runtime.launch(spread_pooling_kernel, spread_slots, (*common, pooled), (*sizes, longest), plan, plan.warps)

@@ -99,13 +99,13 @@ def _pooling_backward(
     runtime.launch(
         alignment_kernel, programs,
         (*common, tokens.values, tokens.index, upstream.output, buffers.directions),
-        (documents, total, tokens.values.shape[0]), plan, plan.warps, 1, ALL_REGISTERS if plan.ptx else None,
+        (documents, total, tokens.values.shape[0]), plan, plan.warps, 1, ALL_REGISTERS,
     )  # fmt: skip
     if needs.scoring or not plan.feature_gate:
         runtime.launch(
             softmax_backward_kernel, programs,
             (*common, buffers.grad_scores, buffers.shares, buffers.owners), (documents, total), plan, plan.warps,
-            1, ALL_REGISTERS if plan.ptx and tokens.values.dtype == torch.float64 else None,
+            1, ALL_REGISTERS if tokens.values.dtype == torch.float64 else None,
         )  # fmt: skip
     return buffers
 
@@ -164,13 +164,13 @@ def _scoring_backward(
             runtime.launch(
                 per_topic_backward_kernel, blocks * plan.topics * ceil_div(plan.attention_dim, plan.block),
                 (values, *pointers), (start, stop), plan,
-                plan.product_warps, plan.stages, ALL_REGISTERS if plan.ptx else None,
+                plan.product_warps, plan.stages, ALL_REGISTERS,
             )  # fmt: skip
         else:
             runtime.launch(
                 shared_backward_kernel, division.scoring_parts * ceil_div(plan.attention_dim, plan.sweep_columns),
                 pointers, (stop,), plan, plan.sweep_columns // 32,
-                1, ALL_REGISTERS if plan.ptx and values.dtype == torch.float64 else None,
+                1, ALL_REGISTERS if values.dtype == torch.float64 else None,
             )  # fmt: skip
         if needs.key_weight and by_torch:
             rows = cut(values, start, stop)
@@ -239,7 +239,7 @@ def topic_vectors_backward(
                 values, tokens.real, tokens.offsets, tokens.index, attention, grad_vectors, grad_attention,
                 None if by_row else grad_values, owners,
             ),
-            (tokens.documents, total, values.shape[0]), plan, plan.warps, 1, ALL_REGISTERS if plan.ptx else None,
+            (tokens.documents, total, values.shape[0]), plan, plan.warps, 1, ALL_REGISTERS,
         )  # fmt: skip
         if by_row:
             _sum_by_row(tokens, plan, owners, attention, grad_vectors, grad_values, None, None, None)
