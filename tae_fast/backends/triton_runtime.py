@@ -143,7 +143,7 @@ def launch(
             enable_fp_fusion=True,
             debug=kernel is prepare_kernel,  # keeps its asserts
             sanitize_overflow=False,  # `debug` would otherwise check every integer operation
-            **({"maxnreg": registers} if registers and plan.ptx else {}),  # only NVIDIA's compiler has it
+            **({"maxnreg": registers} if registers and plan and plan.ptx else {}),  # only NVIDIA's compiler has it
         )
     except _FAILURES as error:
         if not INTERPRETED and _blames_triton(error):
