@@ -1,5 +1,6 @@
 """Training under torchrun, on two gloo ranks, and in mixed precision. Run as a script, this file is one rank."""
 
+import gc
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,7 +26,7 @@ from tae_fast.classify.errors import SettingError
 from tae_fast.classify.networks import head
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.settings import MODELS
-from tae_fast.classify.training import distributed, loop, plot, recipes
+from tae_fast.classify.training import distributed, loop, optimizers, plot, recipes
 
 # Of 71 training documents, batches of 35 are shared unevenly, and the last is too small to go round.
 SMALL = ["--device", "cpu", "--batch-size", "35", "--epochs", "2"]
@@ -48,6 +50,8 @@ def without_chance(case):
         patch.setattr(plot, "convergence", lambda title, run: b"")
         for kind in nn.Dropout, Dropout:
             patch.setattr(kind, "forward", lambda self, input: input)
+        # At its own epsilon, Adam turns the rounding error of a gradient near zero into a step.
+        patch.setattr(optimizers, "Adam", partial(torch.optim.Adam, eps=1e-4))
         if case == "sparse head":  # labels above a fixed chance have a gradient
             patch.setattr(recipes, "MANY_LABELS", 1)
             patch.setattr(head, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
@@ -78,6 +82,11 @@ def run_rank():
             seen.update(weights=trainer.network.state_dict(), draw=torch.rand(()))
             return result
 
+        def destroy_as_last_owner(destroy=torch.distributed.destroy_process_group):
+            assert nn.parallel.DistributedDataParallel not in map(type, gc.get_objects()), "this may hang, now and then"
+            destroy()
+
+        patch.setattr(torch.distributed, "destroy_process_group", destroy_as_last_owner)
         patch.setattr(distributed, "join", join_as_if_restarted)
         patch.setattr(loop.Trainer, "epoch", watched_epoch)
         data = TINY if rank == "0" else "only the first rank reads"

@@ -3,6 +3,7 @@
 The first rank does all that a lone process does. It also sends its trainer to the others, which touch no file.
 """
 
+import gc
 import io
 import os
 from collections.abc import Callable, Iterator
@@ -155,17 +156,28 @@ def join(device: torch.device) -> bool:
     return rank == 0
 
 
+def _leave(replica: Replica | None) -> None:
+    """The process group's last owner waits for gloo's threads, which may be waiting for Python's lock.
+
+    `destroy_process_group` gives up that lock meanwhile. DistributedDataParallel would hang, so it goes first.
+    """
+    if replica:
+        del replica.parallel
+        gc.collect()
+    dist.destroy_process_group()
+
+
 @contextmanager
 def lead() -> Iterator[Callable[[Trainer], int]]:
     """Gives a function that sets the other ranks to work on a trainer, and returns the number of ranks."""
-    waiting = True
+    waiting, replica = True, None
 
     def enlist(trainer: Trainer) -> int:
-        nonlocal waiting
+        nonlocal waiting, replica
         torch.save(trainer, stream := io.BytesIO())  # unlike a plain pickle, this can be loaded onto another GPU
         waiting = False
         _from_first(stream.getvalue())
-        trainer.learner = Replica(trainer)
+        trainer.learner = replica = Replica(trainer)
         return dist.get_world_size()
 
     try:
@@ -174,18 +186,19 @@ def lead() -> Iterator[Callable[[Trainer], int]]:
         if waiting:  # the others leave in silence, so that a mistake in the input is reported once
             _from_first(None)
         if waiting or isinstance(error, SettingError):  # or else the others are in a step, and this could hang
-            dist.destroy_process_group()
+            _leave(replica)
         raise
-    dist.destroy_process_group()
+    _leave(replica)
 
 
 def follow(device: torch.device) -> None:
+    replica = None
     if sent := _from_first(None):
         trainer = torch.load(io.BytesIO(sent), device, weights_only=False)
         del sent
         with devices.repeatable(device):
-            trainer.learner = Replica(trainer)
+            trainer.learner = replica = Replica(trainer)
             with suppress(SettingError):  # the first rank says that training diverged
                 while not trainer.finished:
                     trainer.epoch()
-    dist.destroy_process_group()
+    _leave(replica)
