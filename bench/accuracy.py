@@ -11,7 +11,7 @@ from statistics import mean, stdev
 
 SCORES = "P@1", "P@3", "P@5", "mean", "nDCG@5", "PSP@1", "PSP@3", "PSP@5"
 OTHERS = {"topic distance": ".3f", "best epoch": ".0f", "seconds": ".0f", "CPU seconds": ".0f", "GB": ".2f"}
-EXPERIMENTS = "omikuji", "controls", "start", "gradient", "models", "convergence", "topics", "word-drop"
+EXPERIMENTS = "omikuji", "controls", "start", "gradient", "decay", "models", "convergence", "topics", "word-drop"
 
 
 def contenders(experiment, options):
@@ -37,6 +37,7 @@ def contenders(experiment, options):
         },
         "start": {"topics start apart": (runs.command, options), "topics start alike": changed(runs.topics_alike)},
         "gradient": {"sampled gradient": (runs.command, options), "exact gradient": changed(runs.exact_gradient)},
+        "decay": {"word vectors decay": (runs.command, options), "no decay": changed(runs.no_decay)},
         "models": models,
         "convergence": models,
         "topics": {f"topics: {count}": changed(topics=count) for count in (1, 5, 10, 20, 30, 40, 50)},

@@ -87,6 +87,10 @@ def topics_alike(classifier):
         nn.init.uniform_(encoder.query_weight, -1 / math.sqrt(encoder.topic_dim), 1 / math.sqrt(encoder.topic_dim))
 
 
+def no_decay(classifier):
+    classifier.settings = replace(classifier.settings, word_decay=0.0)
+
+
 def exact_gradient(classifier):
     classifier.settings = replace(classifier.settings, gradient_floor=0.0)
 

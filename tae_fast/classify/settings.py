@@ -56,6 +56,7 @@ class Settings:
 
     # Only a recipe sets these.
     word_dropout: float = 0.0  # with a mask for each distinct word; in Vanilla-TAE it replaces that for each token
+    word_decay: float = 0.0  # the L2 penalty on learned word vectors, beside the loss of a whole epoch
     feature_dropout: float | None = None  # before a TAE model's head; None is the paper's rate
     damp_repeats: bool = False
     leading_words: int = 0  # with `damp_repeats`: how many count once more, since a text often begins with its title

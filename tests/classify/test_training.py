@@ -192,7 +192,7 @@ def test_errors_name_settings_and_no_flags(tmp_path):
     with pytest.raises(InputError, match=r"^letter_runs is for learned vectors"):
         start({"letter_runs": 5}, FIVE, None, tmp_path)
     with pytest.raises(InputError, match=r"diverged .* a lower learning_rate$"):
-        trained(FIVE, learning_rate=1e30)
+        trained(FIVE, learning_rate=1e37)
 
 
 def test_row_adagrad_treats_dense_sparse_and_repeated_rows_alike():
@@ -209,3 +209,25 @@ def test_row_adagrad_treats_dense_sparse_and_repeated_rows_alike():
             weight.grad = form.clone()
             optimizer.step()
         assert_close(weight.detach(), expected)
+
+
+def test_decay_follows_the_penalty_s_gradient_at_each_row_s_rate():
+    weight = torch.ones(2, 2, dtype=torch.float64, requires_grad=True)
+    optimizer = RowAdagrad([weight], 0.5, 0.1)
+    weight.grad = torch.tensor([[3.0, 3.0], [0, 0]], dtype=torch.float64)
+    optimizer.step()
+    expected = weight.detach() * (1 - torch.tensor([[0.5 / 3.1], [0.5 / 0.1]]).double() * 0.2 / 1e7) ** 1e7
+    optimizer.decay(0.2)
+    assert_close(weight.detach(), expected)
+
+
+@pytest.mark.parametrize("options, decays", [({}, True), ({"recipe": "paper"}, False), ({"model": "xmlcnn"}, False)])
+def test_only_the_fast_vanilla_tae_forgets_a_word_that_it_never_trains_on(options, decays):
+    corpus = Corpus([f"w{index}" for index in range(50)], [["a"], ["b"]] * 25)
+    trainer = start({"embedding_dim": 8, **options}, corpus)
+    vector = trainer.network.embedding.weight.detach()[
+        trainer.classifier.vocabulary.tokens[trainer.validation.texts[0]]
+    ]
+    before = vector.clone()
+    trainer.epoch()
+    assert vector.norm() < 0.1 * before.norm() if decays else torch.equal(vector, before)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.settings import Settings, build
 from tae_fast.classify.training import pretrained, recipes
 from tae_fast.classify.training.learner import Learner
-from tae_fast.classify.training.optimizers import load_state, optimizers_for, save_state
+from tae_fast.classify.training.optimizers import RowAdagrad, load_state, optimizers_for, save_state
 
 SORTED_AT_ONCE = 16  # batches, where documents of like lengths go together
 SNAPSHOTS = 4  # in an epoch, of the weights, for their average
@@ -158,6 +158,8 @@ class Trainer:
             if (number + 1) * snapshots // total > taken:
                 for _, average, weight in self._averages():
                     average.lerp_(weight, RECENCY / (RECENCY + done * snapshots + taken))
+                if decay := self.classifier.settings.word_decay:
+                    cast(RowAdagrad, self.optimizers[0]).decay(decay / snapshots)
             yield loss
 
     def epoch(self) -> dict[str, float]:

@@ -33,6 +33,17 @@ class RowAdagrad(Optimizer):
                 if weight.grad is not None:
                     self._update(weight, weight.grad, group["lr"], group["eps"])
 
+    @torch.no_grad()
+    def decay(self, strength: float) -> None:
+        """Follows the gradient of `strength` / 2 times the sum of squares, at each row's own rate, after some steps.
+
+        A row that has had little gradient shrinks most. This passes over every row, so it is for once in many steps.
+        """
+        for group in self.param_groups:
+            for weight in group["params"]:
+                rates = group["lr"] / (self.state[weight]["squares"].sqrt() + group["eps"])
+                weight *= (-strength * rates).exp()[:, None]
+
     def _update(self, weight: Tensor, grad: Tensor, lr: float, eps: float) -> None:
         if not self.state[weight]:
             self.state[weight]["squares"] = weight.new_zeros(len(weight))
@@ -48,7 +59,7 @@ class RowAdagrad(Optimizer):
 
 
 def optimizers_for(network: Any, settings: Settings) -> list[Optimizer]:
-    """Each trained weight is in one of them."""
+    """Each trained weight is in one of them. Learned word vectors have the first."""
     rate, found = settings.learning_rate, list[Optimizer]()
     tables = [each.weight for each in network.modules() if isinstance(each, nn.Embedding) and each.sparse]
     if tables := [weight for weight in tables if weight.requires_grad]:

@@ -51,6 +51,7 @@ def _worth_a_row(found: Counter[str], counts: Counts, most: int) -> int:
 def _fast(given: Settings, options: Mapping[str, Any], counts: Counts, frozen_vectors: bool) -> dict[str, Any]:
     long = counts.words.total() >= LONG_TEXT * counts.documents
     batch_size = _clip(1 << (counts.documents // 80).bit_length(), 8, 32 if given.reads_order else 256)
+    decay = min(counts.documents / 3, 100.0, 600_000 / counts.documents)
     return {
         "gate": "feature",
         "attention_dim": 32,
@@ -64,6 +65,7 @@ def _fast(given: Settings, options: Mapping[str, Any], counts: Counts, frozen_ve
         "learning_rate": 2e-3,
         "validation_size": _clip(counts.documents // 20, 100, 1_500),
         "word_dropout": 0.2 if frozen_vectors else 0.5,
+        "word_decay": 0.0 if frozen_vectors or given.reads_order else decay,
         "feature_dropout": 0.1 if long else 0.3,
         "damp_repeats": not given.reads_order,
         "leading_words": 10 if long else 0,
