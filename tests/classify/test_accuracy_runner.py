@@ -1,19 +1,19 @@
 from pathlib import Path
+from runpy import run_path
 
 import pytest
 
 from classify.paths import TINY
 
+BENCH = Path(__file__).parents[2] / "bench"
+
 
 @pytest.fixture
 def runner(monkeypatch, tmp_path, capsys):
     """Runs bench/accuracy.py, and gives the rows of its tables. tests/ has an `accuracy` too, hence `run_path`."""
-    from runpy import run_path
-
-    bench = Path(__file__).parents[2] / "bench"
-    monkeypatch.syspath_prepend(bench)
+    monkeypatch.syspath_prepend(BENCH)
     monkeypatch.chdir(tmp_path)
-    main = run_path(str(bench / "accuracy.py"))["main"]
+    main = run_path(str(BENCH / "accuracy.py"))["main"]
 
     def run(*arguments):
         main([str(TINY), "--record", "record", "--seeds", "1", *arguments])
@@ -24,10 +24,10 @@ def runner(monkeypatch, tmp_path, capsys):
 
 
 def test_controls_and_the_paper_s_experiments_run_and_are_recorded(runner, tmp_path):
-    experiments = "--experiment", "controls", "start", "gradient", "topics", "word-drop", "convergence"
-    only = "--only", "mean", "one", "authors", "alike", "exact", "topics: 10", "drop: 0.3", "Vanilla"
+    experiments = "--experiment", "controls", "start", "gradient", "decay", "topics", "word-drop", "convergence"
+    only = "--only", "mean", "one", "authors", "alike", "exact", "no decay", "topics: 10", "drop: 0.3", "Vanilla"
     scores = runner(*experiments, *only, "--set", "epochs=5", "embedding-dim=32")
-    assert len(scores) == 7
+    assert len(scores) == 8
     assert min(scores.values()) > 50
     assert (tmp_path / "convergence-tiny-corpus.png").read_bytes().startswith(b"\x89PNG")
     record = (tmp_path / "record").read_text()
@@ -41,3 +41,20 @@ def test_the_comparison_runs(runner):
     scores = runner()
     assert len(scores) == 3
     assert min(scores.values()) > 50
+
+
+def test_the_debian_corpus_has_one_document_for_each_tagged_and_translated_source(tmp_path):
+    packages = [
+        "Package: vim\nDescription-md5: 1\nTag: role::program,\n use::editing",
+        "Package: vim-tiny\nSource: vim (2:9)\nDescription-md5: 2\nTag: role::program",
+        "Package: untagged\nDescription-md5: 2",
+        "Package: untranslated\nDescription-md5: 3\nTag: role::data",
+    ]
+    translations = [f"Package: x\nDescription-md5: {n}\nDescription-sk: editor {n}\n vylepšený vi" for n in (1, 2)]
+    for name, stanzas in ("Packages", packages), ("Translation", translations):
+        (tmp_path / name).write_text("\n\n".join(stanzas) + "\n\n", "utf-8")
+    main = run_path(str(BENCH / "debian_corpus.py"))["main"]
+    for out, options, text in ("whole", [], "editor 1 vylepšený vi\n"), ("titles", ["--titles"], "editor 1\n"):
+        main([*(str(tmp_path / name) for name in ("Packages", "Translation", out)), *options])
+        for kind, expected in ("raw_texts", text), ("labels", "role::program use::editing\n"):
+            assert sorted(path.read_text("utf-8") for path in (tmp_path / out).glob(f"*_{kind}.txt")) == ["", expected]
