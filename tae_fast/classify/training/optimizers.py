@@ -14,8 +14,6 @@ from tae_fast.classify.settings import Settings
 WORDS = 25, 0.3
 LABELS = 20, 0.1
 TRANSFORMER = 0.1  # its share of the rate: at the whole, with no warm-up, BertXML collapses
-# AttentionXML tells labels apart by attention alone, and so learns slowly. Its rates are so many times the others'.
-LABEL_QUERIES, WORDS_FOR_QUERIES = 20, 4
 
 
 class RowAdagrad(Optimizer):
@@ -63,13 +61,10 @@ class RowAdagrad(Optimizer):
 def optimizers_for(network: Any, settings: Settings) -> list[Optimizer]:
     """Each trained weight is in one of them. Learned word vectors have the first."""
     rate, found = settings.learning_rate, list[Optimizer]()
-    label_queries = settings.recipe != "paper" and settings.model == "attentionxml"
     tables = [each.weight for each in network.modules() if isinstance(each, nn.Embedding) and each.sparse]
     if tables := [weight for weight in tables if weight.requires_grad]:
-        own = rate * WORDS[0] * (WORDS_FOR_QUERIES if label_queries else 1)
-        found.append(SparseAdam(tables, rate) if settings.recipe == "paper" else RowAdagrad(tables, own, WORDS[1]))
-    if label_queries:
-        found.append(Adam([network.queries], rate * LABEL_QUERIES, fused=True))
+        paper = settings.recipe == "paper"
+        found.append(SparseAdam(tables, rate) if paper else RowAdagrad(tables, rate * WORDS[0], WORDS[1]))
     if settings.recipe != "paper":
         found.append(RowAdagrad([network.head.weight], rate * LABELS[0], LABELS[1]))
     if settings.encoder and not settings.freeze_encoder:

@@ -103,7 +103,7 @@ def initialize(classifier: Classifier, vectors: Mapping[str, Tensor]) -> None:
     frequencies = classifier.frequencies
     network.head.start_at(frequencies if network.head.out_features > 1 else frequencies.mean())
     if fast and isinstance(network, AttentionXML):
-        network.queries.normal_(std=0.3)  # they are all that tells its labels apart
+        network.queries.normal_()  # they are all that tells its labels apart
     elif fast:
         network.head.weight.zero_()
         if spread and not classifier.settings.reads_order:
