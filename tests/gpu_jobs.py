@@ -41,7 +41,9 @@ class Outcome:
 def child_environment():
     search = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     cache = {"TRITON_CACHE_DIR": str(ROOT / "build/triton-cache")}  # unless it is named, `torch.compile` moves it
-    return cache | os.environ | {"PATH": PROGRAMS, "PYTHONPATH": search, "PYTHONUNBUFFERED": "1"}
+    # Nothing compiles under Triton's interpreter. A job that wants it says so.
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return cache | inherited | {"PATH": PROGRAMS, "PYTHONPATH": search, "PYTHONUNBUFFERED": "1"}
 
 
 def ask(*command, seconds=10):
