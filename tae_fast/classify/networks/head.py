@@ -5,6 +5,7 @@ matrix as it lies, and rearranges only the features.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from tae_fast.backends.cpu_chunks import HUGE_BYTES
 from tae_fast.backends.cpu_products import onednn_is_faster
 from tae_fast.backends.extension import load_extension
 from tae_fast.backends.interface import BackendUnavailable
@@ -44,11 +46,12 @@ def _onednn_dtypes() -> tuple[torch.dtype, ...]:
         return ()
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
+def _product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     large = left.numel() * right.shape[1] >= 1 << 24  # oneDNN generates code for each new shape
     if large and left.is_cpu and left.dtype in _onednn_dtypes() and torch.backends.mkldnn.enabled:
-        return onednn_product(left, right)
-    return left @ right
+        product = onednn_product(left, right)
+        return product if out is None else out.copy_(product)
+    return torch.mm(left, right, out=out)
 
 
 def _blocks(features: Tensor, weight: Tensor, bias: Tensor, size: int) -> Iterator[tuple[slice, Tensor]]:
@@ -57,6 +60,15 @@ def _blocks(features: Tensor, weight: Tensor, bias: Tensor, size: int) -> Iterat
     for first in range(0, len(weight), count):
         labels = slice(first, min(first + count, len(weight)))
         yield labels, _product(weight[labels].to(features.dtype), features.T).to(bias.dtype).add_(bias[labels, None])
+
+
+def _empty_like(weight: Tensor) -> Tensor:
+    """A gradient is new memory in each step. With many labels, its page faults would cost as much as the products."""
+    empty = torch.empty_like(weight)
+    if empty.is_cpu and empty.nbytes >= HUGE_BYTES:
+        with suppress(BackendUnavailable):
+            load_extension("_cpu").advise_huge_pages(address=empty.data_ptr(), bytes=empty.nbytes)
+    return empty
 
 
 class _ExactLoss(torch.autograd.Function):
@@ -69,12 +81,13 @@ class _ExactLoss(torch.autograd.Function):
         true_rows, scaled = weight[labels], features * scale
         loss = -(true_rows * features[documents]).sum() - bias[labels].sum()
         grad_features = torch.zeros_like(features).index_add_(0, documents, true_rows, alpha=-1)
-        grad_weight, grad_bias = torch.empty_like(weight), torch.empty_like(bias)
+        grad_weight, grad_bias = _empty_like(weight), torch.empty_like(bias)
         for block, logits in _blocks(features, weight, bias, CACHED_LOGITS if features.is_cpu else MOST_LOGITS):
             loss += softplus(logits).sum()
             chances = logits.clamp_(min=-60).sigmoid_()  # a subnormal number would slow the products
             grad_features += _product(chances.T, weight[block])
-            grad_weight[block], grad_bias[block] = _product(chances, scaled), chances.sum(1)
+            _product(chances, scaled, grad_weight[block])
+            grad_bias[block] = chances.sum(1)
         grad_weight.index_add_(0, labels, scaled[documents], alpha=-1)
         grad_bias.index_add_(0, labels, bias.new_ones(len(labels)), alpha=-1)
         context.save_for_backward(grad_features * scale, grad_weight, grad_bias * scale)
