@@ -48,7 +48,8 @@ class Inputs(NamedTuple):
         columns = topics * attention_dim
         if not (training and values.is_cpu):
             return 0, columns
-        return torch.sym_min(values.shape[0], KEPT_TANH_BYTES // (columns * values.itemsize)), columns
+        rows = torch.sym_min(values.shape[0], KEPT_TANH_BYTES // (columns * values.itemsize))
+        return rows, columns  # type: ignore[return-value]  # a SymInt only while tracing
 
 
 class Saved(NamedTuple):
