@@ -21,6 +21,12 @@ CHUNK_COLUMNS = 768
 HUGE_BYTES = 1 << 22  # a buffer of this size asks for huge pages
 
 
+def prefer_huge_pages(fresh: Tensor) -> None:
+    """A large buffer is new memory on every call, and faulting it in by small pages costs more than filling it."""
+    if fresh.nbytes >= HUGE_BYTES:
+        load_extension("_cpu").advise_huge_pages(address=fresh.data_ptr(), bytes=fresh.nbytes)
+
+
 class Batch:
     def __init__(self, tokens: Tokens, topics: int, instruction_set: str) -> None:
         module, values, offsets, index = load_extension("_cpu"), tokens.values, tokens.offsets, tokens.index
@@ -50,12 +56,11 @@ class Batch:
             raise RuntimeError("offsets or index changed during the call")
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype, sparse: bool = False) -> Tensor:
-        """A large buffer is new memory on every call, and faulting it in by small pages costs more than filling it.
-        That does not hold for a `sparse` one, of which few rows are ever written."""
+        """Few rows of a `sparse` buffer are ever written, so small pages suit it."""
         new = self.values.new_empty
         tensor = new(rows, columns) if dtype is self.dtype else new(rows, columns, dtype=dtype)  # the first is faster
-        if (size := rows * columns * dtype.itemsize) >= HUGE_BYTES and not sparse:
-            load_extension("_cpu").advise_huge_pages(address=tensor.data_ptr(), bytes=size)
+        if not sparse:
+            prefer_huge_pages(tensor)
         return tensor
 
     def clear_unused(self, by_row: Tensor) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from tae_fast.backends.cpu_chunks import HUGE_BYTES
+from tae_fast.backends.cpu_chunks import prefer_huge_pages
 from tae_fast.backends.cpu_products import onednn_is_faster
 from tae_fast.backends.extension import load_extension
 from tae_fast.backends.interface import BackendUnavailable
@@ -62,15 +62,6 @@ def _blocks(features: Tensor, weight: Tensor, bias: Tensor, size: int) -> Iterat
         yield labels, _product(weight[labels].to(features.dtype), features.T).to(bias.dtype).add_(bias[labels, None])
 
 
-def _empty_like(weight: Tensor) -> Tensor:
-    """A gradient is new memory in each step. With many labels, its page faults would cost as much as the products."""
-    empty = torch.empty_like(weight)
-    if empty.is_cpu and empty.nbytes >= HUGE_BYTES:
-        with suppress(BackendUnavailable):
-            load_extension("_cpu").advise_huge_pages(address=empty.data_ptr(), bytes=empty.nbytes)
-    return empty
-
-
 class _ExactLoss(torch.autograd.Function):
     """Takes the gradients in the forward, while each block is at hand."""
 
@@ -81,7 +72,10 @@ class _ExactLoss(torch.autograd.Function):
         true_rows, scaled = weight[labels], features * scale
         loss = -(true_rows * features[documents]).sum() - bias[labels].sum()
         grad_features = torch.zeros_like(features).index_add_(0, documents, true_rows, alpha=-1)
-        grad_weight, grad_bias = _empty_like(weight), torch.empty_like(bias)
+        grad_weight, grad_bias = torch.empty_like(weight), torch.empty_like(bias)
+        if weight.is_cpu:
+            with suppress(BackendUnavailable):
+                prefer_huge_pages(grad_weight)
         for block, logits in _blocks(features, weight, bias, CACHED_LOGITS if features.is_cpu else MOST_LOGITS):
             loss += softplus(logits).sum()
             chances = logits.clamp_(min=-60).sigmoid_()  # a subnormal number would slow the products
