@@ -1,7 +1,7 @@
 """Times the neighbours of the Triton backend's tile sizes on a GPU, one change at a time, at the paper's sizes.
 
     python bench/triton_tiles.py             a table of each change's time over the default's
-    python bench/triton_tiles.py cases sm_90 | python tests/triton_compile.py warm 16    compiles them beforehand
+    python bench/triton_tiles.py cases sm_90 | python tests/tools/triton_compile.py warm 16    compiles them beforehand
 
 A time is that of a training step replayed as a CUDA graph, so the host plays no part. A change that wins goes into
 `Tiles` in kernels/plan.py. With TRITON_INTERPRET=1 the script rehearses on a tiny problem, and prints no time.

@@ -20,13 +20,16 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).with_name("tools")))
+
 from gpu_jobs import PROGRAMS, ROOT, Job, ask, last_line, run_job
 from gpu_tables import DTYPES, render
 
 SECONDS = 530
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-PARITY = [f"tests/test_{name}.py" for name in ("parity", "accuracy", "hard_inputs", "layouts", "cuda", "triton")]
-INSIDE_TORCH = [f"tests/test_{name}.py" for name in ("graphs", "transforms", "module", "released")]
+PARITY = [f"tests/layer/test_{name}.py" for name in ("parity", "accuracy", "hard_inputs", "layouts")]
+PARITY += [f"tests/backends/test_{name}.py" for name in ("cuda", "triton")]
+INSIDE_TORCH = [f"tests/layer/test_{name}.py" for name in ("graphs", "transforms", "module", "released")]
 # Each of these compiles its peers for some seconds.
 LAYER = [
     "test_shared and step",
@@ -97,8 +100,8 @@ def build(setting):
     ]
     commands = [configure, ["cmake", "--build", tree, "--clean-first", "-j", str(setting.cores)]]
     triton = [
-        *(sys.executable, "tests/gpu_kernels.py", *(["--most", "8"] if setting.rehearse else [])),
-        *(setting.architecture, str(setting.cores), *PARITY, "tests/test_gpu.py"),
+        *(sys.executable, "tests/tools/gpu_kernels.py", *(["--most", "8"] if setting.rehearse else [])),
+        *(setting.architecture, str(setting.cores), *PARITY, "tests/backends/test_gpu.py"),
         *("-k", "triton-gpu" + " and test_gradcheck" * setting.rehearse),
     ]
     return [
@@ -118,11 +121,11 @@ def context(setting):
     both = "cuda-emulated" if setting.rehearse else "(triton-gpu or cuda-gpu)"
     products = "cpu" if setting.rehearse else "products-gpu"
     return [
-        setting.tests("large", ["tests/test_gpu.py"], f"{both} and large_batch"),
-        setting.tests("streams, graphs, races, asserts", ["tests/test_gpu.py"], f"{both} and not large_batch", 1 / 2),
+        setting.tests("large", ["tests/backends/test_gpu.py"], f"{both} and large_batch"),
+        setting.tests("streams, graphs, races, asserts", ["tests/backends/test_gpu.py"], f"{both} and not large_batch", 1 / 2),
         setting.tests("inside torch", INSIDE_TORCH, both, 3 / 8, briefly="test_module"),
-        setting.tests("products", ["tests/test_gpu_products.py"], products),
-        Job("fallback", [[*PYTEST, "tests/test_fallback.py", *(["-k", "compiler"] if setting.rehearse else [])]]),
+        setting.tests("products", ["tests/backends/test_gpu_products.py"], products),
+        Job("fallback", [[*PYTEST, "tests/backends/test_fallback.py", *(["-k", "compiler"] if setting.rehearse else [])]]),
     ]
 
 
@@ -144,7 +147,7 @@ def sanitizer(setting):
             watcher += [word for name in FOREIGN_KERNELS for word in ("--kernel-name-exclude", f"kns={name}")]
         return Job(f"{name} {tool}", [command if setting.rehearse else watcher + command], environment, evidence, skip)
 
-    merges = [*PYTEST, "tests/test_triton.py", "-k", "triton-gpu"]  # their small tiles reach every merge of programs
+    merges = [*PYTEST, "tests/backends/test_triton.py", "-k", "triton-gpu"]  # their small tiles reach every merge of programs
     jobs = [watched("Triton's own tests", tool, merges, "passed") for tool in tools[:2]]
     for target, tool, architecture in product(setting.targets, tools, ["shared-topic", "per_topic-feature"]):
         workload = [sys.executable, "-m", "emulated_cuda.workload", target, "--brief", "--architectures", architecture]
@@ -177,7 +180,7 @@ def warm_up(setting):
     jobs += [table6_benchmarks(setting, f"Table 6 {family}", family, environment=sharing) for family in FAMILIES]
     cases = shlex.join([sys.executable, "bench/triton_tiles.py", "cases", setting.architecture])
     action = ["count"] if setting.rehearse else ["warm", str(max(1, setting.cores // 4))]
-    compiler = shlex.join([sys.executable, "tests/triton_compile.py", *action])
+    compiler = shlex.join([sys.executable, "tests/tools/triton_compile.py", *action])
     sweep = Job("tiles", [["sh", "-c", f"{cases} | {compiler}"]], evidence=r"[1-9]\d* kernels")
     return [sweep] if setting.rehearse else [sweep, *jobs]
 

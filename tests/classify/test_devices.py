@@ -115,7 +115,7 @@ def run_rank():
 def torchrun(folder, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         place = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, sys.path))
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *place, *map(str, arguments)]
     environment = os.environ | LOOPBACK | {"PYTHONPATH": path}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)

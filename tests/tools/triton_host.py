@@ -3,10 +3,10 @@
 Triton's own binder, loader and C launcher run as on a GPU, on CPU tensors. It needs a C compiler, and a process without
 TRITON_INTERPRET.
 
-    python tests/triton_host.py check   compares what reaches the driver with the launcher's arguments
-    python tests/triton_host.py time    prints the host's time for a step. Add the path of another environment's
+    python tests/tools/triton_host.py check   compares what reaches the driver with the launcher's arguments
+    python tests/tools/triton_host.py time    prints the host's time for a step. Add the path of another environment's
                                         Python to time the tae_fast installed there by turns with this one.
-    python tests/triton_host.py first   prints the time of a first step at the paper's sizes, and what it compiled
+    python tests/tools/triton_host.py first   prints the time of a first step at the paper's sizes, and what it compiled
 """
 
 import ctypes

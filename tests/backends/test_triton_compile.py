@@ -14,6 +14,7 @@ import torch
 
 triton = pytest.importorskip("triton")
 
+TOOLS = Path(__file__).parents[1] / "tools"
 SHARED_MEMORY = {"sm_75": 64, "sm_80": 163, "sm_89": 99, "sm_90": 227, "gfx942": 64}  # KB that a program can have
 SPILLED_BYTES = 64 if triton.__version__.startswith("3.6.") else 0  # 3.6 spills a few registers in some kernels
 PARKED_BYTES = 16  # the forward on packed input parks four registers outside its loops, to fit a second program
@@ -31,7 +32,7 @@ def compiling_environment() -> dict[str, str]:
 def compiled():
     """Takes the fields of a `triton_compile.Case`, and returns a description of each launch."""
     environment = compiling_environment()
-    command = [sys.executable, Path(__file__).with_name("triton_compile.py"), "describe"]
+    command = [sys.executable, TOOLS / "triton_compile.py", "describe"]
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
 
         def ask(**case):
@@ -147,7 +148,7 @@ def on_the_stand_in(test):
 
 
 def run_script(name, *arguments, text="", **environment):
-    command = [sys.executable, Path(__file__).with_name(name), *arguments]
+    command = [sys.executable, TOOLS / name, *arguments]
     child = subprocess.run(
         command, env=compiling_environment() | environment, input=text, capture_output=True, text=True
     )

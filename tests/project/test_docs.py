@@ -18,7 +18,7 @@ import pytest
 from pretrained import require_encoder
 from tae_fast.classify.cli.parser import parse
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = {str(path.relative_to(ROOT)): path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 RUN_BY_CI = "pip ", "pytest ", "ruff "  # they make and test the environment in which these tests run
 

@@ -12,8 +12,8 @@ import torch
 from problems import assert_near, both_weightings
 from tae_fast import TAE
 
-TESTS = Path(__file__).parent
-SOURCES = TESTS.parent / "csrc/cpu"
+TOOLS = Path(__file__).parents[1] / "tools"
+SOURCES = TOOLS.parents[1] / "csrc/cpu"
 
 
 @pytest.mark.slow
@@ -23,7 +23,7 @@ def test_a_cross_build_for_aarch64_agrees_with_x86(tmp_path):
 
     def dump(compiler, name, *emulator):
         flags = ["-std=c++17", "-O3", "-ffp-contract=fast", "-static", f"-DTAE_INSTRUCTION_SET={name}", f"-I{SOURCES}"]
-        sources = [TESTS / "kernel_dump.cpp", SOURCES / "kernels.cpp"]
+        sources = [TOOLS / "kernel_dump.cpp", SOURCES / "kernels.cpp"]
         subprocess.run([compiler, *flags, *sources, "-o", tmp_path / name], check=True)
         lines = subprocess.check_output([*emulator, tmp_path / name], text=True).splitlines()
         return [np.array(line.split(), float) for line in lines]

@@ -1,7 +1,7 @@
 """Finds the Triton kernels that the GPU's tests will launch, and compiles each once, on all cores. It needs no GPU.
 
-    python tests/gpu_kernels.py sm_90 JOBS PYTEST_ARGUMENT...            fills Triton's cache
-    python tests/gpu_kernels.py --most 0 sm_90 JOBS PYTEST_ARGUMENT...   only counts them
+    python tests/tools/gpu_kernels.py sm_90 JOBS PYTEST_ARGUMENT...            fills Triton's cache
+    python tests/tools/gpu_kernels.py --most 0 sm_90 JOBS PYTEST_ARGUMENT...   only counts them
 
 A test that compiles for itself does so one kernel at a time. So the tests are first run on the CPU, in a child that has
 this file as a pytest plugin. There the reference gives the results, and the Triton backend's launches are only noted.

@@ -26,7 +26,7 @@ from problems import (
 )
 from tae_fast import functional
 
-TESTS = Path(__file__).resolve().parent
+TESTS = Path(__file__).resolve().parents[1]
 ON_GPU = [target for target in targets.GPU_CODE if target.device == "cuda"]
 REHEARSAL = next(target for target in targets.GPU_CODE if target.name == "cuda-emulated")
 PAPER = {"batch": 40, "length": 500, "width": 300, "topics": 30, "attention_dim": 256}

@@ -16,7 +16,7 @@ import pybind11
 import pytest
 
 pytestmark = pytest.mark.xdist_group("install")
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 # nvcc would multiply the build's time, and its absence is a case to test.
 INHERITED = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
 ENVIRONMENT = INHERITED | {

@@ -11,7 +11,7 @@ from pretrained import require_encoder
 from tae_fast import BackendUnavailable, backends, selfcheck
 from tae_fast.backends import cpu
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture

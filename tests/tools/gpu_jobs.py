@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 GRACE_SECONDS = 4  # between asking a late job to stop, so that pytest sums up, and killing it
 PROGRAMS = os.pathsep.join(
     [
@@ -39,7 +39,7 @@ class Outcome:
 
 
 def child_environment():
-    search = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    search = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests" / "tools"), os.environ.get("PYTHONPATH")]))
     cache = {"TRITON_CACHE_DIR": str(ROOT / "build/triton-cache")}  # unless it is named, `torch.compile` moves it
     # Nothing compiles under Triton's interpreter. A job that wants it says so.
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -4,9 +4,9 @@ Triton's driver is replaced by one that only names a target, and each launch bec
 specialisation and options as on a GPU, and so the same entry in Triton's cache. It needs a process without
 TRITON_INTERPRET. As a script it reads a line of JSON for each `Case`:
 
-    python tests/triton_compile.py describe    answers each with a line: facts of each launch, or the error
-    python tests/triton_compile.py count       prints how many kernels they need together, and compiles none
-    python tests/triton_compile.py warm JOBS   compiles those into Triton's cache, each once, in JOBS processes
+    python tests/tools/triton_compile.py describe    answers each with a line: facts of each launch, or the error
+    python tests/tools/triton_compile.py count       prints how many kernels they need together, and compiles none
+    python tests/tools/triton_compile.py warm JOBS   compiles those into Triton's cache, each once, in JOBS processes
 """
 
 import json

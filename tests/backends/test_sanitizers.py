@@ -1,6 +1,6 @@
 """The kernels under GCC's sanitizers, and faults put into them to show that the sanitizers look.
 
-    pytest --slow tests/test_sanitizers.py
+    pytest --slow tests/backends/test_sanitizers.py
 
 Each run is a child Python with the sanitizer's runtime preloaded, so the launch code and torch's buffers are the
 real ones.

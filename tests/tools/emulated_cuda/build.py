@@ -11,7 +11,7 @@ from pathlib import Path
 import pybind11
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parent.parent
+ROOT = HERE.parents[2]
 KERNELS = ROOT / "csrc" / "cuda"
 CACHE = ROOT / "build" / "emulated_cuda"
 COMPILER = os.environ.get("TAE_EMULATION_CXX", "g++")
