@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tae_fast.arguments import BACKENDS, GATES
-from tae_fast.classify.data.records import FORMATS
+from tae_fast.classify.cli.file_options import add_file_options
 from tae_fast.classify.metrics import Propensity
 from tae_fast.classify.options import COUNT, POSITIVE, PROBABILITY, SETTINGS, Range
 from tae_fast.classify.settings import MODELS, PRECISIONS, RECIPES
@@ -31,44 +31,6 @@ def _within(allowed: Range, *words: str) -> Callable[[str], Any]:
             raise ArgumentTypeError(f"expected {' or '.join([*words, allowed.expected])}, not {text!r}") from None
 
     return convert
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, UnicodeError):
-        raise ArgumentTypeError(f"{name!r} is not an encoding of text; try utf-16 or cp1252") from None
-    return name
-
-
-def _separator(text: str) -> str:
-    if not text:
-        raise ArgumentTypeError("expected a separator, not ''")
-    return {"\\t": "\t", "\\n": "\n"}.get(text, text)
-
-
-def _delimiter(text: str) -> str:
-    if len(delimiter := _separator(text)) != 1 or delimiter in ' "\r\n':
-        raise ArgumentTypeError(f"expected one character such as ';' or '\\t', not {text!r}")
-    return delimiter
-
-
-def _add_file_options(command: ArgumentParser) -> None:
-    group = command.add_argument_group("reading files", argument_default=SUPPRESS)
-    add, column = group.add_argument, "by name, or by position from 1 where there is no header"
-    add("--format", choices=FORMATS, help="(default: by the file's name)")
-    add("--encoding", type=_encoding, metavar="NAME", help="(default: utf-8)")
-    add("--delimiter", type=_delimiter, metavar="CHAR", help="between a table's columns (default: as in its header)")
-    add("--text-column", metavar="COLUMN", help=f"{column} (default: text)")
-    add("--labels-column", metavar="COLUMN", help="(default: labels)")
-    add("--id-column", metavar="COLUMN", help="(default: id, if there is one)")
-    add(
-        "--label-separator",
-        type=_separator,
-        metavar="TEXT",
-        help="between a cell's labels, or none for one label a cell",
-    )
-    add("--keep-label-case", action="store_true", help="tell labels apart that differ only in letter case")
 
 
 def _add_train_options(train: ArgumentParser) -> None:
@@ -121,7 +83,7 @@ def _parser() -> ArgumentParser:
         if name != "train":
             subparser.add_argument("folder", type=Path, metavar="DIR", help="a model folder")
         if name != "explain":
-            _add_file_options(subparser)
+            add_file_options(subparser)
         where = subparser.add_argument_group("where it runs")
         where.add_argument("--device", help="as torch names it (default: cuda if there is one, or else cpu)")
         where.add_argument("--backend", choices=BACKENDS, default="auto", help="TAE's kernels (default: auto)")
