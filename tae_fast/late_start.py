@@ -3,8 +3,12 @@
 `from_pretrained` builds a model on the meta device, assigns the checkpoint's weights, and gives the others empty
 memory. Then it visits each module: it reads the module's `_is_hf_initialized`, calls the model's `_init_weights`, which
 knows only torch's own layers, and sets the flag. That visit is the only sign that a layer gets.
+
+transformers 4 hands over the empty memory through `load_state_dict`, just as it does the checkpoint's weights. Only the
+caller tells the two apart.
 """
 
+import traceback
 from typing import Any
 
 import torch
@@ -14,6 +18,10 @@ from torch import Tensor, nn
 def _transformers_is_initialising() -> bool:
     """It then replaces torch's initialisers with its own, which pass over the weights that it loaded."""
     return nn.init.uniform_.__module__.startswith("transformers.")
+
+
+def _transformers_is_loading_empty_memory() -> bool:
+    return any(frame.f_code.co_name == "_move_missing_keys_from_meta_to_cpu" for frame, _ in traceback.walk_stack(None))
 
 
 def draw(weight: Tensor, method: str, *arguments: float) -> None:
@@ -61,5 +69,8 @@ class LateStart(nn.Module):
         self._unstarted -= loaded.keys()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        self._unstarted = frozenset(name for name in self._unstarted if prefix + name not in state_dict)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+        if self._unstarted and _transformers_is_loading_empty_memory():
+            self._start_the_rest()
+        else:
+            self._unstarted = frozenset(name for name in self._unstarted if prefix + name not in state_dict)

@@ -101,6 +101,29 @@ def test_a_layer_loaded_beforehand_keeps_its_weights_in_a_new_model(tiny_encoder
     assert_same(model.pool.state_dict(), source.state_dict())
 
 
+def test_transformers_4s_empty_memory_is_started_and_its_checkpoints_weights_stay():
+    """Its steps, in its order. It gives the layer one weight at a time, whether empty or real."""
+
+    def give(name, tensor):
+        layer.load_state_dict({name: tensor}, strict=False, assign=True)
+
+    def _move_missing_keys_from_meta_to_cpu(names):
+        for name in names:
+            give(name, torch.empty_like(getattr(layer, name), device="cpu"))
+
+    source, layer = TAE(16), TAE(16, device="meta")
+    _move_missing_keys_from_meta_to_cpu(["topics", "query_weight", "key_weight", "gate_up"])
+    assert not layer._is_hf_initialized
+    layer.topics.data.copy_(source.topics)  # a model's own `_init_weights`
+    layer._is_hf_initialized = True
+    for name in "score_weight", "gate_down":
+        give(name, getattr(source, name).detach().clone())
+    layer._is_hf_initialized = True  # as when the model becomes part of another
+    assert_started_like(layer, source)
+    for name in "topics", "score_weight", "gate_down":
+        assert_same(getattr(layer, name), getattr(source, name))
+
+
 def test_weights_written_after_to_empty_stay():
     source, layer = TAE(16), TAE(16, device="meta").to_empty(device="cpu")
     for weight, value in zip(layer.parameters(), source.parameters(), strict=True):
