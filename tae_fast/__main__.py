@@ -1,13 +1,22 @@
 """`python -m tae_fast`: the self-check, or with arguments the classifiers' command line."""
 
+import os
 import sys
+
+
+def _check() -> int:
+    from tae_fast import selfcheck
+
+    try:
+        return selfcheck.main()
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail too
+        return 141  # what a shell reports for any program that is cut off so
 
 
 def main() -> int:
     if len(sys.argv) == 1:
-        from tae_fast import selfcheck
-
-        return selfcheck.main()
+        return _check()
     from tae_fast.classify.cli.main import main as run_command
 
     return run_command(sys.argv[1:])

@@ -42,6 +42,12 @@ def test_the_selfcheck_says_why_a_backend_does_not_run(small_selfcheck, monkeypa
     assert "native on cpu: unavailable. no compiler" in printed and "plain PyTorch" in printed
 
 
+def test_the_selfcheck_ends_quietly_when_its_reader_leaves():
+    with subprocess.Popen([sys.executable, "-m", "tae_fast"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as check:
+        check.stdout.close()
+        assert (check.stderr.read(), check.wait()) == (b"", 141)
+
+
 def test_the_pooling_head_learns_with_the_repository_root_on_the_path():
     require_encoder()
     script = (ROOT / "examples/pooling_head.py").read_text("utf-8")
