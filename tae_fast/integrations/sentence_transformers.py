@@ -2,39 +2,53 @@
 
 from typing import Any
 
-from sentence_transformers.base.modules import Module
+import torch
+from sentence_transformers.sentence_transformer.modules import Pooling
+from torch.nn.functional import pad
 
 from tae_fast.module import TAE
 
 __all__ = ["TAEPooling"]
 
 
-class TAEPooling(Module):
+class TAEPooling(Pooling):  # `set_pooling_include_prompt` looks for that class
     """Pools `token_embeddings` of width `dimension` into a `sentence_embedding` of the same width.
 
-    `options` are the other keywords of `tae_fast.TAE`; the gate is "feature" unless it is named.
+    With `include_prompt=False`, the tokens of a prompt get no attention. `options` are the other keywords of
+    `tae_fast.TAE`; the gate is "feature" unless it is named.
     """
 
-    def __init__(self, dimension: int, num_topics: int = 30, **options: Any) -> None:
-        super().__init__()
+    def __init__(self, dimension: int, num_topics: int = 30, *, include_prompt: bool = True, **options: Any) -> None:
+        super().__init__(dimension, include_prompt=include_prompt)
+        self.pooling_mode: Any = "tae"
         self.tae = TAE(dimension, num_topics, **{"gate": "feature", **options})
 
     def forward(self, features: dict[str, Any], **_: Any) -> dict[str, Any]:
         states = features["token_embeddings"]
+        prompt = 0 if self.include_prompt else features.get("prompt_length", 0)
+        if isinstance(prompt, torch.Tensor):  # in training: the same number once, or once for each text
+            prompt = int(prompt[0])
         if "cu_seq_lens_q" in features:  # under FlashAttention the batch is one row, [1, T, D], with no padding
-            pooled = self.tae(states, offsets=features["cu_seq_lens_q"], max_length=features.get("max_length_q"))
+            offsets, index = features["cu_seq_lens_q"], None
+            if prompt:
+                places = torch.arange(states.shape[1], device=states.device)
+                index = places[places - offsets[:-1].repeat_interleave(offsets.diff()) >= prompt]
+                offsets = pad((offsets.diff() - prompt).clamp(min=0).cumsum(0), (1, 0))
+            pooled = self.tae(states[0], offsets=offsets, index=index, max_length=features.get("max_length_q"))
         else:
-            pooled = self.tae(states, features.get("attention_mask"))
+            mask = features.get("attention_mask")
+            if prompt:
+                mask = torch.ones_like(states[..., 0]) if mask is None else mask
+                mask = mask * (mask.bool().cumsum(1) > prompt)  # the padding may come first
+            pooled = self.tae(states, mask)
         features["sentence_embedding"] = pooled
         return features
-
-    def get_embedding_dimension(self) -> int:
-        return self.tae.hidden_size
 
     def get_config_dict(self) -> dict[str, Any]:
         """Without the backend, which belongs to the machine and not to the model."""
         names = "num_topics", "topic_dim", "attention_dim", "per_topic", "gate", "gate_dim"
-        return {"dimension": self.tae.hidden_size, **{name: getattr(self.tae, name) for name in names}}
+        layer = {name: getattr(self.tae, name) for name in names}
+        return {"dimension": self.tae.hidden_size, **layer, "include_prompt": self.include_prompt}
 
     def save(self, output_path: str, *_: Any, safe_serialization: bool = True, **__: Any) -> None:
         self.save_config(output_path)

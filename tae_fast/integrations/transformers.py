@@ -5,16 +5,24 @@ Importing this file also teaches `AutoModelForSequenceClassification` and `pipel
 
 import inspect
 import os
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from tae_fast.module import TAE
 
 __all__ = ["TAEConfig", "TAEForSequenceClassification"]
+
+# By default `from_pretrained` marks a model so that on a GPU, each `train()` and `eval()` may download kernels.
+_NO_DOWNLOADS = {"use_kernels": False}
+_BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"  # of a flattened batch's texts
 
 
 class TAEConfig(PreTrainedConfig):
@@ -46,6 +54,26 @@ class TAEConfig(PreTrainedConfig):
         super().__init__(**keywords)
 
 
+def _flattened_lengths(position_ids: Tensor | None, bounds: dict[str, Any]) -> list[int] | None:
+    """Each text's length, if texts lie end to end in one row. `DataCollatorWithFlattening` has three ways to say so."""
+    if bounds.get("cu_seq_lens_q") is not None:
+        return bounds["cu_seq_lens_q"].diff().tolist()
+    if bounds.get("seq_idx") is not None:
+        return bounds["seq_idx"].unique_consecutive(return_counts=True)[1].tolist()
+    if position_ids is None:
+        return None
+    positions = position_ids[0].tolist()
+    starts = [place for place, position in enumerate(positions) if position == positions[0]]
+    lengths = [end - start for start, end in pairwise([*starts, len(positions)])]
+    counted = [positions[0] + step for length in lengths for step in range(length)]
+    return lengths if positions == counted and (len(lengths) > 1 or positions[0] == 0) else None
+
+
+def _padded(row: Tensor, lengths: list[int]) -> Tensor:
+    """[1, T, ...] to [B, L, ...]."""
+    return pad_sequence(list(row[0].split(lengths)), batch_first=True)
+
+
 class TAEForSequenceClassification(PreTrainedModel):
     """Pools an encoder's last states with TAE. Start one with `from_encoder`, and reopen it with `from_pretrained`."""
 
@@ -64,10 +92,19 @@ class TAEForSequenceClassification(PreTrainedModel):
             self.model.pooler = None  # it would get no gradient, which DistributedDataParallel refuses
         width = config.text_config.hidden_size
         factory: dict[str, Any] = {"device": self.model.device, "dtype": self.model.dtype}
-        self.pool = TAE(width, **config.tae, **factory)
+        self.pre_classifier = TAE(width, **config.tae, **factory)  # PEFT knows the parts of a head by their names alone
         self.dropout = nn.Dropout(config.classifier_dropout)
         self.classifier = nn.Linear(width, len(config.id2label or ()), **factory)
         self.post_init()
+
+    @property
+    def pool(self) -> TAE:
+        return self.pre_classifier
+
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, **keywords: Any) -> Any:
+        """As for any `transformers` model, but `use_kernels` is False by default."""
+        return super().from_pretrained(*arguments, **_NO_DOWNLOADS | keywords)
 
     @classmethod
     def from_encoder(
@@ -85,7 +122,7 @@ class TAEForSequenceClassification(PreTrainedModel):
                 f"from_encoder does not take {unknown}. Pass the layer's keywords as `tae={{...}}` and those for "
                 "loading the encoder as `encoder_options={...}`."
             )
-        encoder = AutoModel.from_pretrained(name, **(encoder_options or {}))
+        encoder = AutoModel.from_pretrained(name, **_NO_DOWNLOADS | (encoder_options or {}))
         return cls(TAEConfig(encoder.config, **settings), encoder).eval()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -93,6 +130,12 @@ class TAEForSequenceClassification(PreTrainedModel):
             spread = getattr(self.config.text_config, "initializer_range", 0.02)
             nn.init.normal_(self.classifier.weight, std=spread * 2 / self.pool.num_topics)
             nn.init.zeros_(self.classifier.bias)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """In a saved model TAE's weights are under `pool`, and `Trainer` resumes from that file as it is."""
+        for key in [key for key in state_dict if key.startswith(f"{prefix}pool.")]:
+            state_dict[f"{prefix}pre_classifier.{key.removeprefix(f'{prefix}pool.')}"] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def forward(
         self,
@@ -106,9 +149,26 @@ class TAEForSequenceClassification(PreTrainedModel):
         **keywords: Any,
     ) -> SequenceClassifierOutput | tuple[Any, ...]:
         """`attention_mask` alone says what is padding. `labels` is [B] of classes, or [B, num_labels]."""
-        given = {"token_type_ids": token_type_ids, "position_ids": position_ids, "inputs_embeds": inputs_embeds}
-        keywords |= {name: value for name, value in given.items() if value is not None}  # not every encoder takes them
-        encoded = self.model(input_ids, attention_mask=attention_mask, return_dict=True, **keywords)
+        given = {"input_ids": input_ids, "token_type_ids": token_type_ids, "inputs_embeds": inputs_embeds}
+        tokens = {name: value for name, value in given.items() if value is not None}  # not every encoder takes them all
+        one_row = attention_mask is None and {len(value) for value in tokens.values()} == {1}
+        if one_row and (lengths := _flattened_lengths(position_ids, keywords)):
+            # Left in one row, the texts would attend to each other in many encoders. Each counts positions its own way.
+            shape = 1, sum(lengths)
+            if labels is not None and labels.dim() == 2 and labels[0, 0] == -100:  # the collator's, for each token
+                if self.training or labels.shape != shape:
+                    raise ValueError(
+                        "DataCollatorWithFlattening makes a language model's labels. After it, set the batch's "
+                        "`labels` to those of its texts, [texts] or [texts, num_labels]."
+                    )
+                labels = None
+            real = next(iter(tokens.values())).new_ones(shape, dtype=torch.long)
+            tokens = {name: _padded(value, lengths) for name, value in tokens.items()}
+            attention_mask = _padded(real, lengths)
+            keywords = {name: value for name, value in keywords.items() if name not in _BOUNDS}
+        elif position_ids is not None:
+            tokens["position_ids"] = position_ids
+        encoded = self.model(**tokens, attention_mask=attention_mask, return_dict=True, **keywords)
         logits = self.classifier(self.dropout(self.pool(encoded.last_hidden_state, attention_mask)))
         loss = None
         if labels is not None:
@@ -121,3 +181,6 @@ class TAEForSequenceClassification(PreTrainedModel):
 
 AutoConfig.register(TAEConfig.model_type, TAEConfig)
 AutoModelForSequenceClassification.register(TAEConfig, TAEForSequenceClassification)
+register_checkpoint_conversion_mapping(
+    TAEConfig.model_type, [WeightRenaming(r"^pool\.", "pre_classifier.")], overwrite=True
+)

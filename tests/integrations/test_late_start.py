@@ -135,6 +135,6 @@ def test_weights_written_after_to_empty_stay():
 
 def test_it_starts_where_transformers_turns_torchs_initialisers_off():
     """So it builds a model for DeepSpeed's ZeRO-3: on real memory, and with no second chance for unknown layers."""
-    with transformers.initialization.no_init_weights():
+    with pytest.importorskip("transformers.initialization").no_init_weights():
         layer = TAE(16)
     assert_started_like(layer, TAE(16))

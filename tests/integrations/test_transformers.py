@@ -1,6 +1,7 @@
 """`TAEForSequenceClassification`."""
 
 import pytest
+import safetensors.torch
 import torch
 from torch.nn import functional
 
@@ -75,6 +76,80 @@ def test_a_new_number_of_labels_restarts_the_head_alone(tiny_encoder, tmp_path):
     )
     torch.testing.assert_close(loaded.pool.state_dict(), model.pool.state_dict(), rtol=0, atol=0)
     assert loaded.classifier.weight.shape == (5, 16) and 0 < loaded.classifier.weight.abs().max() < 0.01
+
+
+def test_weights_open_under_the_names_that_they_have_always_had(tiny_encoder, tmp_path):
+    model = from_encoder(tiny_encoder())
+    model.save_pretrained(tmp_path / "saved")
+    stored = safetensors.torch.load_file(tmp_path / "saved/model.safetensors")
+    assert {key.split(".")[0] for key in stored} == {"model", "pool", "classifier"}
+    other = TAEForSequenceClassification(model.config).eval()
+    other.load_state_dict(stored)
+    assert torch.equal(other(**BATCH).logits, model(**BATCH).logits)
+
+
+@pytest.mark.parametrize("targets", [["query", "value"], "all-linear"])
+def test_a_lora_adapter_trains_and_saves_the_pooling(tiny_encoder, tmp_path, targets):
+    peft, folder = pytest.importorskip("peft"), tiny_encoder()
+    model = peft.get_peft_model(from_encoder(folder), peft.LoraConfig(task_type="SEQ_CLS", target_modules=targets))
+    before = model.pool.key_weight.clone()
+    model(**BATCH, labels=torch.tensor([0, 1])).loss.backward()
+    torch.optim.Adam(model.parameters(), 0.01).step()
+    assert not torch.equal(model.pool.key_weight, before)
+    logits = model.eval()(**BATCH).logits
+    model.save_pretrained(tmp_path / "adapter")
+    torch.manual_seed(1)  # the new model's own TAE and head differ
+    loaded = peft.PeftModel.from_pretrained(from_encoder(folder), tmp_path / "adapter")
+    assert torch.equal(loaded(**BATCH).logits, logits)
+    loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = TAEForSequenceClassification.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(**BATCH).logits, logits)
+
+
+@families
+def test_a_flattened_batch_gives_what_each_text_does_alone(tiny_encoder, family):
+    model, texts = from_encoder(tiny_encoder(family)), [[3, 4, 5, 6], [7], [8, 9]]
+    alone = torch.cat([model(torch.tensor([text])).logits for text in texts])
+    for options in (
+        {},
+        {"position_ids_start": 2},
+        {"return_flash_attn_kwargs": True, "return_position_ids": False},
+        {"return_seq_idx": True, "return_position_ids": False},
+    )[:: 1 if family == "roberta" else 4]:
+        batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": text} for text in texts])
+        torch.testing.assert_close(model(**batch).logits, alone, rtol=1e-4, atol=1e-7)
+    labels = torch.tensor([1, 0, 1])
+    torch.testing.assert_close(model(**batch | {"labels": labels}).loss, functional.cross_entropy(alone, labels))
+    one = transformers.DataCollatorWithFlattening()([{"input_ids": texts[0]}])
+    torch.testing.assert_close(model(**one).logits, alone[:1])
+
+
+def test_the_flattening_collators_labels_are_never_learned_from(tiny_encoder):
+    model, flatten = from_encoder(tiny_encoder()), transformers.DataCollatorWithFlattening()
+    for training, record in (True, {"input_ids": [3, 4]}), (False, {"input_ids": [3, 4, 5], "labels": [1, 0]}):
+        with pytest.raises(ValueError, match="a language model's labels"):
+            model.train(training)(**flatten([record]))
+
+
+def test_positions_of_the_callers_own_are_kept(tiny_encoder):
+    model, ids = from_encoder(tiny_encoder()), BATCH["input_ids"][:1]
+    for positions in torch.tensor([[5, 6, 7, 8]]), torch.tensor([[0, 2, 0, 1]]):
+        expected = model.classifier(model.pool(model.model(ids, position_ids=positions).last_hidden_state))
+        assert torch.equal(model(ids, position_ids=positions).logits, expected)
+
+
+def test_no_kernel_is_sought_on_the_hub_unless_asked_for(tiny_encoder, tmp_path, monkeypatch):
+    """The library would look for kernels at each change of mode, for the device that the model is on by then."""
+    sought = []
+    monkeypatch.setattr(
+        "transformers.integrations.hub_kernels._kernels_kernelize", lambda *_, **how: sought.append(how)
+    )
+    folder = tiny_encoder()
+    from_encoder(folder).train().save_pretrained(tmp_path / "saved")
+    transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved").train()
+    assert not sought
+    from_encoder(folder, encoder_options={"use_kernels": True}).train()
+    assert sought
 
 
 def test_mistakes_are_named(tiny_encoder):
