@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import peers
-from tae_fast import TAE, BackendUnavailable, backends
-from tae_fast.backends import cpu_chunks, cpu_products
+from tae_fast import TAE, BackendUnavailable, backends, products
+from tae_fast.backends import cpu_chunks
 from tae_fast.internals import onednn_product
 
 Call = Callable[[], object]
@@ -71,7 +71,7 @@ class Workload:
 
     def without_onednn(self) -> dict[str, Call]:
         """Where ours multiplies through oneDNN: ours with the same product as `nn.Linear` and the peers."""
-        if not (self.hidden.is_cpu and self.hidden.dtype == torch.float32 and cpu_products.onednn_is_faster()):
+        if not (self.hidden.is_cpu and self.hidden.dtype == torch.float32 and products.onednn_is_faster()):
             return {}
         ours = self.ours()
 
@@ -108,26 +108,27 @@ class Workload:
                 torch.mm(keys, weight, out=grad_states)
                 torch.mm(keys.T, states, out=grad_weight)
 
-        def products() -> None:
+        def plain_products() -> None:
             for index, part in enumerate(weight.split(columns)):
-                cpu_products.project(states, part.T, keys)
+                products.project(states, part.T, keys)
                 if self.training:
-                    cpu_products.project(keys, part, grad_states, add=index > 0)
-                    cpu_products.add_outer(keys, states, grad_weight[:columns])
+                    products.project(keys, part, grad_states, add=index > 0)
+                    products.add_outer(keys, states, grad_weight[:columns])
 
         def onednn_products() -> None:
             """As the layer does, it leaves each result where oneDNN puts it."""
-            for rows in states.split(cpu_products.BLOCK // (2 if self.layer.per_topic else 1)):
+            for rows in states.split(products.BLOCK // (2 if self.layer.per_topic else 1)):
                 copies: dict[int, Tensor] = {}
                 for part in weight.split(columns):
                     projected = onednn_product(rows, part.T)
                     if self.training:
                         onednn_product(projected, part)
-                        cpu_products.add_outer(projected, rows, grad_weight[:columns], copies)
+                        products.add_outer(projected, rows, grad_weight[:columns], copies)
 
-        if states.is_cpu and cpu_products.takes_onednn(states.dtype):
+        if states.is_cpu and products.takes_onednn(states.dtype):
             return {"nn.Linear": self.call(peers.projection), "bare products": onednn_products}
-        return {"nn.Linear": self.call(peers.projection), "bare products": products if states.is_cpu else gpu_products}
+        bare = plain_products if states.is_cpu else gpu_products
+        return {"nn.Linear": self.call(peers.projection), "bare products": bare}
 
 
 def make_workload(

@@ -100,6 +100,17 @@ def check_packed(
         raise TypeError(f"max_length must be an integer or None, but is a {type(max_length).__name__}")
 
 
+def check_score_bias(score_bias: Tensor, hidden: Tensor, index: Tensor | None) -> None:
+    _check_dense("score_bias", score_bias, hidden.device)
+    if score_bias.dtype not in DTYPES:
+        raise TypeError(f"score_bias must have one of the dtypes {DTYPES}, but has {score_bias.dtype}")
+    tokens = hidden.shape[:-1] if index is None else index.shape
+    if score_bias.shape != tokens and not (len(tokens) == 1 and score_bias.shape == (1, *tokens)):
+        raise ValueError(
+            f"score_bias needs a number for each token, {list(tokens)}, but has the shape {list(score_bias.shape)}"
+        )
+
+
 def check_weights(hidden: Tensor, weights: dict[str, Tensor], feature_gate: bool) -> None:
     device, dtype = hidden.device, hidden.dtype
     for name, weight in weights.items():

@@ -11,16 +11,27 @@ import torch
 from torch import Tensor
 
 from tae_fast import internals, ops, reference
+from tae_fast.backends.interface import Needs
 from tae_fast.ops import DIFFERENTIABLE, Call, Results, Return
 
 _UPSTREAM = {f"grad_{name}": name for name in reference.Encoding._fields}  # `Return`'s gradients, and their results
 
 
-def _save_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+def _save(ctx: Any, arguments: Sequence[Any]) -> None:
     """Tensors go through autograd's own store, so that its hooks and its checks for in-place changes see them."""
+    ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in arguments])
+    ctx.settings = [None if isinstance(value, Tensor) else value for value in arguments]
+
+
+def _saved(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
+    return [setting if tensor is None else tensor for tensor, setting in pairs]
+
+
+def _save_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     _, attention, summary, _, kept = output
-    ctx.save_for_backward(*inputs[ops.TENSORS], attention, summary, kept)
-    ctx.settings, ctx.unobserved = inputs[ops.SETTINGS], False
+    _save(ctx, (*inputs, attention, summary, kept))
+    ctx.unobserved = False
     ctx.mark_non_differentiable(kept)
     ctx.set_materialize_grads(False)
 
@@ -30,8 +41,9 @@ def _first_derivative(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
     arrived = [gradient for gradient in upstream if gradient is not None]
     if not arrived:
         return (None,) * len(Call._fields)
-    *tensors, attention, summary, kept = ctx.saved_tensors
-    call, needs = Call(*tensors, *ctx.settings), ops.pick_differentiable(ctx.needs_input_grad)
+    *arguments, attention, summary, kept = _saved(ctx)
+    # The dispatcher leaves out the last arguments where they are None.
+    call, needs = Call(*arguments), ops.pick_differentiable(ctx.needs_input_grad + (False,) * len(Call._field_defaults))
     if grad_output is None:
         grad_output = call.hidden.new_zeros(summary.shape[0], call.hidden.shape[-1])
     returned = Return(attention, summary, kept, grad_output, grad_attention, grad_summary, grad_vectors, list(needs))
@@ -45,14 +57,12 @@ def _first_derivative(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
 
 
 def _save_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs])
-    ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
+    _save(ctx, inputs)
 
 
 def _second_derivative(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
     """Through the plain formula, at its cost in time and memory. It uses nothing that the forward saved."""
-    pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
-    call, returned = ops.split([setting if tensor is None else tensor for tensor, setting in pairs])
+    call, returned = ops.split(_saved(ctx))
     upstream = {name: getattr(returned, name) for name in _UPSTREAM if getattr(returned, name) is not None}
     if not call.with_vectors:
         upstream.pop("grad_topic_vectors", None)
@@ -67,7 +77,7 @@ def _second_derivative(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ..
         (every,) = torch.func.vjp(encode, leaves)[1](upstream)
         return [every[name] for name, need in zip(DIFFERENTIABLE, returned.needs, strict=True) if need]
 
-    leaves = dict(zip(DIFFERENTIABLE, call.differentiable, strict=True))
+    leaves = {name: getattr(call, name) for name in DIFFERENTIABLE if getattr(call, name) is not None}
     needed = [cotangent for cotangent, need in zip(cotangents, returned.needs, strict=True) if need]
     with ops.without_autocast(call.hidden.device):
         of_leaves, of_upstream = torch.func.vjp(gradients, leaves, upstream)[1](needed)
@@ -130,11 +140,12 @@ def _unobserved(call: Call) -> bool:
 
 def encode(call: Call) -> Results:
     """The fused TAE, by the cheapest route that is differentiable here."""
-    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.differentiable)
-    if training and not torch.jit.is_tracing():  # a trace must be the same in either grad mode
-        call = call._replace(training=True)
+    recorded = False
+    if torch.is_grad_enabled() and not torch.jit.is_tracing():  # a trace must be the same in either grad mode
+        wanted = [tensor is not None and tensor.requires_grad for tensor in call.differentiable]
+        recorded, call = any(wanted), call._replace(training=Needs(*wanted).scoring)
     if internals.inside_transform():
         return Results(*_Transformable.apply(*call))
-    if call.training and not torch.compiler.is_compiling():
+    if recorded and not torch.compiler.is_compiling():
         return Results(*_FUNCTIONS[call.backend].apply(*call))
     return Results(*(ops.run(call) if _unobserved(call) else ops.encode(*call)))

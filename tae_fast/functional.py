@@ -9,6 +9,7 @@ from torch.nn.functional import embedding
 
 from tae_fast import arguments, autograd, internals, reference
 from tae_fast.arguments import DTYPES, BackendName, Gate
+from tae_fast.backends.interface import accumulation_dtype
 from tae_fast.ops import Call, Results, without_autocast
 from tae_fast.tokens import real_tokens, unnest
 
@@ -44,6 +45,7 @@ def _encode(
     offsets: Tensor | None,
     index: Tensor | None,
     max_length: int | None,
+    score_bias: Tensor | None,
     gate: Gate,
     backend: BackendName,
 ) -> tuple[Call, Results | reference.Encoding]:
@@ -64,6 +66,9 @@ def _encode(
         hidden = _autocast(hidden, dtype)
         weights = {name: _autocast(weight, dtype) for name, weight in weights.items()}
     arguments.check_weights(hidden, weights, gate == "feature")
+    if score_bias is not None:
+        arguments.check_score_bias(score_bias, hidden, index)
+        score_bias = score_bias.flatten().to(accumulation_dtype(hidden.dtype))
 
     no_kernels = backend == "auto" and not (hidden.is_cpu or hidden.is_cuda)
     plain = backend == "reference" or no_kernels or _exporting_to_onnx()
@@ -83,6 +88,8 @@ def _encode(
         feature_gate=gate == "feature",
         backend=backend,
         with_vectors=with_vectors,
+        training=False,
+        score_bias=score_bias,
     )
     if not plain:
         return call, autograd.encode(call)
@@ -130,6 +137,7 @@ def tae(
     offsets: Tensor | None = None,
     index: Tensor | None = None,
     max_length: int | None = None,
+    score_bias: Tensor | None = None,
     gate: Gate = "topic",
     backend: BackendName = "auto",
     return_attention: bool = False,
@@ -137,7 +145,7 @@ def tae(
     """`TAE.forward`. The weights are named and shaped as the parameters of `TAE`, and a `key_weight` of [N, A, D] means
     per-topic weights."""
     weights = _named(topics, query_weight, key_weight, score_weight, gate_down, gate_up, query_bias)
-    call, results = _encode(hidden, mask, False, weights, offsets, index, max_length, gate, backend)
+    call, results = _encode(hidden, mask, False, weights, offsets, index, max_length, score_bias, gate, backend)
     return (results.output, _explain(call, results)) if return_attention else results.output
 
 
@@ -161,10 +169,11 @@ def topic_vectors(
     offsets: Tensor | None = None,
     index: Tensor | None = None,
     max_length: int | None = None,
+    score_bias: Tensor | None = None,
     gate: Gate = "topic",
     backend: BackendName = "auto",
 ) -> Tensor:
     """`TAE.topic_vectors`."""
     weights = _named(topics, query_weight, key_weight, score_weight, gate_down, gate_up, query_bias)
-    _, results = _encode(hidden, mask, True, weights, offsets, index, max_length, gate, backend)
+    _, results = _encode(hidden, mask, True, weights, offsets, index, max_length, score_bias, gate, backend)
     return results.topic_vectors.to(results.output.dtype)

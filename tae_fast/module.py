@@ -125,6 +125,7 @@ class TAE(LateStart):
         offsets: Tensor | None = None,
         index: Tensor | None = None,
         max_length: int | None = None,
+        score_bias: Tensor | None = None,
         return_attention: bool = False,
     ) -> Any:
         """The output, [B, D]; with `return_attention`, the pair of it and `attention(...)` from one pass.
@@ -135,12 +136,14 @@ class TAE(LateStart):
             offsets: [B + 1]. Document b has the tokens from `offsets[b]` up to `offsets[b + 1]`.
             index: [T]. Token t's state is `hidden[index[t]]`, and each row is scored once. By default it is row t.
             max_length: the longest document's length, as a hint for a GPU's launch. No value gives a wrong result.
+            score_bias: [B, L] or [T], added to each of a token's scores. A bias of ln c counts the token c times.
         """
         if "ft_compute_sample_grad" in self.__dict__:  # Opacus has prepared this layer
-            opacus.keep_mask(self, mask, offsets is None and not return_attention and not hidden.is_nested)
+            plain = offsets is None and score_bias is None and not return_attention and not hidden.is_nested
+            opacus.keep_mask(self, mask, plain)
         keywords = self._keywords()
-        keywords.update(offsets=offsets, index=index, max_length=max_length, return_attention=return_attention)
-        return tae(hidden, mask, **keywords)
+        keywords.update(offsets=offsets, index=index, max_length=max_length, score_bias=score_bias)
+        return tae(hidden, mask, **keywords, return_attention=return_attention)
 
     def attention(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Attention:
         """Each topic's attention, the gate, and each token's share of the output, for the input of `forward`."""

@@ -6,13 +6,14 @@ results are the fields of the named tuples below, from which its schema is writt
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from tae_fast import backends, internals
+from tae_fast.backends import interface
 from tae_fast.backends.interface import Backend, Inputs, Needs, Saved, Upstream, accumulation_dtype
 from tae_fast.tokens import Tokens
 
@@ -20,7 +21,10 @@ Result = TypeVar("Result")
 
 
 class Call(NamedTuple):
-    """The arguments of `encode`, which also lead those of `encode_backward`."""
+    """The arguments of `encode`, which also lead those of `encode_backward`.
+
+    Exported programs store them, so a new one goes last and is None by default.
+    """
 
     hidden: Tensor  # [B, L, D], or with offsets [R, D]
     real: Tensor | None  # [B, L], bool
@@ -35,36 +39,24 @@ class Call(NamedTuple):
     feature_gate: bool
     backend: str
     with_vectors: bool  # whether the topic vectors are wanted
-    training: bool = False  # whether to keep what a backward would otherwise compute again
+    training: bool  # whether to keep what the backward of the scores would otherwise compute again
+    score_bias: Tensor | None = None
 
     @property
-    def differentiable(self) -> tuple[Tensor, ...]:
-        """The fields that `DIFFERENTIABLE` names."""
-        return self.hidden, self.queries, self.key_weight, self.score_weight, self.gate_down, self.gate_up
+    def differentiable(self) -> list[Any]:
+        return [getattr(self, name) for name in DIFFERENTIABLE]
 
     def inputs(self) -> Inputs:
-        tokens = Tokens.of(
-            self.hidden.contiguous(),
-            _contiguous(self.real),
-            _contiguous(self.offsets),
-            _contiguous(self.index),
-            self.max_length,
-        )
-        return Inputs(
-            tokens,
-            self.queries.contiguous(),
-            self.key_weight.contiguous(),
-            self.score_weight.contiguous(),
-            self.gate_down.contiguous(),
-            self.gate_up.contiguous(),
-            self.feature_gate,
-        )
+        hidden, *others = [_contiguous(tensor) for tensor in self.differentiable]
+        layout = _contiguous(self.real), _contiguous(self.offsets), _contiguous(self.index)
+        tokens = Tokens.of(hidden, *layout, self.max_length)
+        return Inputs(tokens.values, *others, tokens=tokens, feature_gate=self.feature_gate)
 
 
-DIFFERENTIABLE = ("hidden", "queries", "key_weight", "score_weight", "gate_down", "gate_up")  # in the order of `Needs`
+DIFFERENTIABLE = ("hidden", *interface.DIFFERENTIABLE[1:])  # `hidden` becomes a backend's values
+_listed = attrgetter(*interface.DIFFERENTIABLE)
 
-# For anything with an entry for each field of `Call`: its tensors, its settings, and the entries of `DIFFERENTIABLE`.
-TENSORS, SETTINGS = slice(Call._fields.index("max_length")), slice(Call._fields.index("max_length"), None)
+# From anything with an entry for each field of `Call`, the entries of `DIFFERENTIABLE`.
 pick_differentiable = itemgetter(*map(Call._fields.index, DIFFERENTIABLE))
 # The reverse. It takes one more entry, for all other fields.
 place_differentiable = itemgetter(*[(*DIFFERENTIABLE, name).index(name) for name in Call._fields])
@@ -98,14 +90,18 @@ def split(arguments: Sequence[Any]) -> tuple[Call, Return]:
     return Call._make(arguments[: len(Call._fields)]), Return._make(arguments[len(Call._fields) :])
 
 
-def _schema(*tuples: type) -> str:
+def _schema(*tuples: Any, defaults: bool = False) -> str:
     types: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", int | None: "SymInt?"}
     types |= {bool: "bool", Sequence[bool]: "bool[]", str: "str"}
-    return ", ".join(f"{types[kind]} {name}" for fields in tuples for name, kind in fields.__annotations__.items())
+    return ", ".join(
+        f"{types[kind]} {name}{'=None' * (defaults and name in fields._field_defaults)}"
+        for fields in tuples
+        for name, kind in fields.__annotations__.items()
+    )
 
 
 library = torch.library.Library("tae_fast", "DEF")
-library.define(f"encode({_schema(Call)}) -> ({_schema(Results)})", tags=torch.Tag.pt2_compliant_tag)
+library.define(f"encode({_schema(Call, defaults=True)}) -> ({_schema(Results)})", tags=torch.Tag.pt2_compliant_tag)
 library.define(
     f"encode_backward({_schema(Call, Return)}) -> ({', '.join(f'Tensor grad_{name}' for name in DIFFERENTIABLE)})",
     tags=torch.Tag.pt2_compliant_tag,
@@ -114,7 +110,7 @@ encode = torch.ops.tae_fast.encode.default
 encode_backward = torch.ops.tae_fast.encode_backward.default
 
 
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
+def _contiguous(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.contiguous()
 
 
@@ -139,7 +135,7 @@ def _is_empty(tokens: Tokens) -> bool:
 
 
 def _empty_results(*arguments: Any) -> Results:
-    call = Call._make(arguments)
+    call = Call(*arguments)
     inputs, hidden = call.inputs(), call.hidden
     documents, topics, width = inputs.tokens.documents, call.queries.shape[0], hidden.shape[-1]
     positions = hidden.shape[:2] if call.offsets is None else (inputs.tokens.total,)
@@ -156,7 +152,7 @@ def _empty_results(*arguments: Any) -> Results:
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     call, returned = split(arguments)
     pairs = zip(call.differentiable, returned.needs, strict=True)
-    return tuple(tensor.new_empty(tensor.shape if need else 0) for tensor, need in pairs)
+    return tuple(tensor.new_empty(tensor.shape) if need else call.hidden.new_empty(0) for tensor, need in pairs)
 
 
 def run(call: Call) -> tuple[Tensor, ...]:
@@ -180,14 +176,15 @@ def run_backward(call: Call, returned: Return) -> Sequence[Tensor | None]:
     """The gradients for `encode_backward`. Autograd narrows those that are wide, and drops those not needed."""
     inputs, needs = call.inputs(), Needs(*returned.needs)
     if _is_empty(inputs.tokens):
-        return [torch.zeros_like(tensor, memory_format=torch.contiguous_format) for tensor in call.differentiable]
+        pairs = zip(call.differentiable, returned.needs, strict=True)
+        return [tensor.new_zeros(tensor.shape) if need else None for tensor, need in pairs]
 
     def by_token(tensor: Tensor) -> Tensor:
         return tensor.contiguous().flatten(0, -2)
 
     def work(backend: Backend) -> Sequence[Tensor | None]:
         saved = Saved(by_token(returned.attention), returned.summary.contiguous(), returned.kept.contiguous())
-        if not (inputs.per_topic or call.training):  # the forward was traced or mapped as if no backward would follow
+        if needs.scoring and not (inputs.per_topic or call.training):  # traced or mapped as if no backward would follow
             _, saved = backend.forward(inputs, True)
         grad_attention = None if returned.grad_attention is None else by_token(returned.grad_attention)
         direct = None
@@ -197,7 +194,7 @@ def run_backward(call: Call, returned: Return) -> Sequence[Tensor | None]:
             )
             grad_attention = through_vectors if grad_attention is None else through_vectors.add_(grad_attention)
         upstream = Upstream(returned.grad_output.contiguous(), grad_attention, _contiguous(returned.grad_summary))
-        values, *others = backend.backward(inputs, saved, upstream, needs)
+        values, *others = _listed(backend.backward(inputs, saved, upstream, needs))
         if not needs.values or values is None:
             return None, *others
         return (values if direct is None else values.add_(direct)).view_as(call.hidden), *others
@@ -208,8 +205,8 @@ def run_backward(call: Call, returned: Return) -> Sequence[Tensor | None]:
 def _encode_backward(*arguments: Any) -> tuple[Tensor, ...]:
     call, returned = split(arguments)
     gradients: Sequence[Any] = run_backward(call, returned)
-    pairs = zip(gradients, returned.needs, strict=True)
-    return tuple(gradient.to(call.hidden.dtype) if need else call.hidden.new_empty(0) for gradient, need in pairs)
+    each = zip(gradients, call.differentiable, returned.needs, strict=True)
+    return tuple(gradient.to(tensor.dtype) if need else call.hidden.new_empty(0) for gradient, tensor, need in each)
 
 
 def _map_by_loop(op: Callable[..., Any], size: int, dims: Sequence[Any], arguments: Sequence[Any]) -> Any:
@@ -223,9 +220,9 @@ def _map_by_loop(op: Callable[..., Any], size: int, dims: Sequence[Any], argumen
 
 def _map_encode(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
     """Mapped padded inputs join the batch, in one call. All else takes a call for each sample."""
-    call, mapped, size = Call._make(arguments), Call._make(dims), info.batch_size
-    _, *weight_dims = mapped.differentiable
-    if call.training or call.with_vectors or call.offsets is not None or any(dim is not None for dim in weight_dims):
+    call, mapped, size = Call(*arguments), Call(*dims), info.batch_size
+    plain = call.offsets is None and call.score_bias is None and not (call.training or call.with_vectors)
+    if not plain or any(dim is not None for dim in mapped.differentiable[1:]):
         return _map_by_loop(encode, size, dims, arguments)
 
     def leading(tensor: Tensor, dim: Any) -> Tensor:

@@ -40,12 +40,17 @@ def score(hidden: Tensor, queries: Tensor, key_weight: Tensor, score_weight: Ten
     return torch.einsum("bnla,na->bnl", torch.tanh(queries[:, None, :] + keys), score_weight)
 
 
-def attend(scores: Tensor, real: Tensor | None) -> Tensor:
+def attend(scores: Tensor, real: Tensor | None, score_bias: Tensor | None = None) -> Tensor:
     """Equation (1), a softmax over the real tokens: [B, N, L]. A document with none gets zeros."""
+    if score_bias is not None:  # [B, L]
+        present = score_bias != -torch.inf
+        return attend(scores + score_bias[:, None, :], present if real is None else real & present).to(scores.dtype)
     if real is None:
         return torch.softmax(scores, dim=-1)
     padding = ~real[:, None, :]
-    return torch.softmax(scores.masked_fill(padding, torch.finfo(scores.dtype).min), dim=-1).masked_fill(padding, 0)
+    padding_beside_real = padding & real.any(-1)[:, None, None]
+    scores = scores.masked_fill(padding, 0).masked_fill(padding_beside_real, -torch.inf)
+    return torch.softmax(scores, dim=-1).masked_fill(padding, 0)
 
 
 def excite(summary: Tensor, gate_down: Tensor, gate_up: Tensor) -> Tensor:
@@ -60,13 +65,16 @@ def encode(inputs: Inputs) -> Encoding:
     if tokens.offsets is None:
         hidden = values.view(tokens.documents, tokens.max_length, values.shape[1])  # type: ignore[arg-type]
         real = None if tokens.real is None else tokens.real.view(hidden.shape[:2])
-        attention = attend(score(hidden, *scoring), real).mT  # (2) and (1)
+        score_bias = None if inputs.score_bias is None else inputs.score_bias.view(hidden.shape[:2])
+        attention = attend(score(hidden, *scoring), real, score_bias).mT  # (2) and (1)
         topic_vectors = attention.mT @ hidden  # (3)
     else:
-        attention = attend_packed(score(values[None], *scoring)[0].T, tokens)
+        attention = attend_packed(score(values[None], *scoring)[0].T, tokens, inputs.score_bias)
         states = values if tokens.index is None else values[tokens.index]
-        terms = attention[:, :, None] * states[:, None, :]  # [T, N, D]
-        topic_vectors = sum_by_document(terms, tokens).to(values.dtype)
+        documents = tokens.document_of_each()
+        # One topic at a time: all at once would take a tensor of [T, N, D].
+        each = [sum_by_document(alpha[:, None] * states, documents, tokens.documents) for alpha in attention.unbind(1)]
+        topic_vectors = torch.stack(each, 1).to(values.dtype)
     squeezed = 1 if inputs.feature_gate else 2
     summary = topic_vectors.mean(squeezed)  # (4)
     gate = excite(summary, inputs.gate_down, inputs.gate_up)  # (5)
@@ -74,18 +82,19 @@ def encode(inputs: Inputs) -> Encoding:
     return Encoding(gated.sum(1), attention, summary, topic_vectors)  # (7)
 
 
-def sum_by_document(terms: Tensor, tokens: Tokens) -> Tensor:
-    """[T, ...] to [B, ...]."""
-    documents = tokens.document_of_each().view(-1, *[1] * (terms.dim() - 1)).expand_as(terms)
-    return terms.new_zeros(tokens.documents, *terms.shape[1:]).scatter_add(0, documents, terms)
+def sum_by_document(terms: Tensor, documents: Tensor, count: int) -> Tensor:
+    """[T, X] to [B, X], given each token's document."""
+    return terms.new_zeros(count, terms.shape[1]).scatter_add(0, documents[:, None].expand_as(terms), terms)
 
 
-def attend_packed(scores: Tensor, tokens: Tokens) -> Tensor:
+def attend_packed(scores: Tensor, tokens: Tokens, score_bias: Tensor | None = None) -> Tensor:
     """Equation (1) where documents have no common length: the rows' scores, [R, N], to [T, N], in float32 or wider."""
     scores = scores.to(accumulation_dtype(scores.dtype))
     scores = scores if tokens.index is None else scores[tokens.index]
+    scores = scores if score_bias is None else scores + score_bias[:, None]
     documents = tokens.document_of_each()
-    peaks = scores.new_full((tokens.documents, scores.shape[1]), -torch.inf)
+    peaks = scores.new_full((tokens.documents, scores.shape[1]), torch.finfo(scores.dtype).min)
     peaks = peaks.scatter_reduce(0, documents[:, None].expand_as(scores), scores.detach(), "amax")
     powers = (scores - peaks[documents]).exp()
-    return powers / sum_by_document(powers, tokens)[documents]
+    masses = sum_by_document(powers, documents, tokens.documents)
+    return powers / masses.masked_fill(masses == 0, 1)[documents]

@@ -90,13 +90,13 @@ void fill(Named& named, Chunk& x) {
 void fill(Named& named, Gate& x) { FIELD(gate_down), FIELD(gate_up), FIELD(gate_dim), FIELD(feature_gate); }
 void fill(Named& named, Encoding& x) {
   fill(named, static_cast<Gate&>(x));
-  FIELD(scores), FIELD(attention), FIELD(summary), FIELD(output);
+  FIELD(score_bias), FIELD(scores), FIELD(attention), FIELD(summary), FIELD(output);
 }
 void fill(Named& named, GateGradients& x) {
   FIELD(summary), FIELD(grad_summary), FIELD(grad_output);
   FIELD(grad_logits), FIELD(bottleneck), FIELD(grad_bottleneck);
 }
-void fill(Named& named, Upstream& x) { FIELD(attention), FIELD(grad_attention); }
+void fill(Named& named, Upstream& x) { FIELD(attention), FIELD(grad_attention), FIELD(grad_score_bias); }
 void fill(Named& named, ScoreGradients& x) { FIELD(grad_scores), FIELD(grad_queries), FIELD(grad_score_weight); }
 void fill(Named& named, Block& x) { FIELD(begin), FIELD(end), FIELD(block), FIELD(block_dtype); }
 void fill(Named& named, TopicVectors& x) {

@@ -1,4 +1,4 @@
-// Equation (5), s = sigmoid(W5 relu(W4 z)), and its backward, for one document.
+// Equation (5), s = sigmoid(W4 relu(W5 z)), and its backward, for one document.
 #pragma once
 
 #include "exponential.h"

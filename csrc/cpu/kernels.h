@@ -66,8 +66,9 @@ struct Gate {
   bool feature_gate;
 };
 
-// Where the forward's results go.
+// What pooling takes beside the scores, and where the forward's results go.
 struct Encoding : Gate {
+  const void* score_bias;  // wide, [positions], or null
   void* scores;     // wide, [slots, topics] with an index. Otherwise it is `attention`, and pooling overwrites it.
   void* attention;  // wide, [positions, topics]
   void* summary;    // wide, [documents, C]
@@ -88,6 +89,7 @@ struct GateGradients {
 struct Upstream {
   const void* attention;       // [positions, topics]: alpha
   const void* grad_attention;  // [positions, topics]: what comes back to alpha from outside, or null
+  void* grad_score_bias;       // [positions], zeros to which `pool_backward` adds, or null
   bool feature_gate;
   // `gate_backward` fills in the rest.
   void* direction;  // [documents, width]: dx for the topic gate, du for the feature gate

@@ -14,6 +14,10 @@ namespace tae::TAE_INSTRUCTION_SET {
 template <class T>
 constexpr T least_attention = sizeof(T) == 8 ? T(1e-200) : T(1e-25);
 
+// Peaks start here, and not at minus infinity, which a score may be too.
+template <class T>
+constexpr T lowest = sizeof(T) == 8 ? T(-__DBL_MAX__) : T(-__FLT_MAX__);
+
 template <class S, class T = Wide<S>>
 class Pooling {
   const Batch& batch;
@@ -105,19 +109,21 @@ class Pooling {
 
   void exponentiate(Index segment) const {
     const auto [document, begin, end] = batch.segments[first_segment + segment];
-    T means[Segment::capacity];
+    const T* const score_bias = static_cast<const T*>(encoding.score_bias);
+    T means[Segment::capacity], biases[Segment::capacity];
     const T* sources[Segment::capacity];
     T* targets[Segment::capacity];
     for (Index token = begin; token < end; ++token) {
       means[token - begin] = encoding.feature_gate ? 0 : mean(state_of<S>(batch, token), width);
+      biases[token - begin] = score_bias ? score_bias[position_of(batch, token)] : 0;
       sources[token - begin] = scores + scores_at(batch, slot_of(batch, token));
       targets[token - begin] = attention + position_of(batch, token) * topics;
     }
     for (Index column = 0; column < topic_vectors; ++column) {
       const Index at = column * lanes<T>, count = topics - at;
-      Vec<T> score[Segment::capacity], peak = load(sources[0] + at, count), mass{}, moment{};
+      Vec<T> score[Segment::capacity], peak = splat(lowest<T>), mass{}, moment{};
       for (Index token = 0; token < end - begin; ++token)
-        peak = max(peak, score[token] = load(sources[token] + at, count));
+        peak = max(peak, score[token] = load(sources[token] + at, count) + biases[token]);
       for (Index token = 0; token < end - begin; ++token) {
         const Vec<T> power = decay<T>(score[token] - peak);
         store(targets[token] + at, power, count);
@@ -131,12 +137,13 @@ class Pooling {
     const Index begin = segment_at(document), end = segment_at(document + 1);
     T* squeezed = encoding.feature_gate ? nullptr : summary + (first + document) * topics;
     for (Index column = 0; column < topic_vectors; ++column) {
-      Vec<T> peak = splat(T(-__builtin_inf())), mass = splat(T(begin == end)), moment{};
+      Vec<T> peak = splat(lowest<T>), mass{}, moment{};
       for (Index segment = begin; segment < end; ++segment) peak = max(peak, peaks[segment][column]);
       for (Index segment = begin; segment < end; ++segment) {
         const Vec<T> scale = scales[segment][column] = decay<T>(peaks[segment][column] - peak);
         mass += scale * masses[segment][column], moment += scale * moments[segment][column];
       }
+      mass = max(mass, splat(T(1)));  // it is less only where no token can be attended to
       for (Index segment = begin; segment < end; ++segment) scales[segment][column] /= mass;
       if (squeezed) store(squeezed + column * lanes<T>, moment / mass, topics - column * lanes<T>);
       topic_gates[document][column] = splat(T(1));

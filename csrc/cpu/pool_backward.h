@@ -60,7 +60,8 @@ void align(const Batch& batch, const Upstream& upstream) {
     for (Index quantity = 0; quantity < expectations; ++quantity) {
       T* const expected = static_cast<T*>(upstream.expected) + (document * expectations + quantity) * 2 * topics;
       for (Index topic = 0; topic < topics; ++topic) {
-        const double value = begin < end ? sums[quantity * topics + topic] / sums[mass + topic] : 0;
+        const bool attends = begin < end && sums[mass + topic] != 0;
+        const double value = attends ? sums[quantity * topics + topic] / sums[mass + topic] : 0;
         expected[topic] = T(value), expected[topics + topic] = T(value - T(value));
       }
     }
@@ -95,7 +96,8 @@ void gate_backward(const Batch& batch, const Gate& gate, const GateGradients& gr
 }
 
 // de_ij = alpha_ij (s_i (p_j - E_i p) + dz_i (m_j - E_i m) + G_ij - E_i G), where G is what comes from outside.
-// G counts as 0 where alpha is, since an entropy's is infinite there. A slot gets the sum over its tokens.
+// G counts as 0 where alpha is, since an entropy's is infinite there. A slot gets the sum over its tokens, and a
+// token's bias the sum over the topics.
 template <class T>
 void pool_backward(const Batch& batch, const Upstream& upstream, const Block& to) {
   const Index topics = batch.topics;
@@ -120,6 +122,7 @@ void pool_backward(const Batch& batch, const Upstream& upstream, const Block& to
         if (upstream.grad_attention)
           excess += beyond(alpha == 0 ? Vec<T>{} : of(upstream.grad_attention, position), of_outside);
         total += alpha * excess;
+        if (upstream.grad_score_bias) static_cast<T*>(upstream.grad_score_bias)[position] += sum<T>(alpha * excess);
       }
       store(static_cast<T*>(to.block) + (slot - to.begin) * topics + at, total, count);
     });

@@ -52,4 +52,4 @@ def run(name: str, device: torch.device, call: Callable[[Backend], Result]) -> R
                 RuntimeWarning,
                 stacklevel=2,
             )
-    return call(load("reference", device))
+    return call(load("fallback", device))

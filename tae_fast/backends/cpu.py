@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tae_fast.backends import cpu_products as products
+from tae_fast import products
 from tae_fast.backends.cpu_chunks import Batch, Chunks
 from tae_fast.backends.extension import address, load_extension
 from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, Upstream
@@ -37,6 +37,7 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     kept = chunks.empty(kept_rows, kept_columns, dtype, sparse=8 * chunks.slots < chunks.rows)
     encoding = {
         **chunks.gate,
+        "score_bias": address(inputs.score_bias),
         "scores": scores.data_ptr(),
         "attention": attention.data_ptr(),
         "summary": summary.data_ptr(),
@@ -59,7 +60,9 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     return output, Saved(attention, summary, kept)
 
 
-def _gate_backward(chunks: Chunks, saved: Saved, upstream: Upstream, needs: Needs) -> list[Tensor | None]:
+def _gate_backward(
+    chunks: Chunks, saved: Saved, upstream: Upstream, needs: Needs, grad_score_bias: Tensor | None
+) -> list[Tensor | None]:
     """The gradients of the gate's two weights. The kernels hold on to what the pooling's backward needs."""
     summary = saved.summary
     grad_logits, bottleneck = torch.empty_like(summary), summary.new_empty(summary.shape[0], chunks.gate["gate_dim"])
@@ -71,6 +74,7 @@ def _gate_backward(chunks: Chunks, saved: Saved, upstream: Upstream, needs: Need
         grad_output=upstream.output.data_ptr(),
         grad_summary=address(upstream.summary),
         grad_attention=address(upstream.attention),
+        grad_score_bias=address(grad_score_bias),
         grad_logits=grad_logits.data_ptr(),
         bottleneck=bottleneck.data_ptr(),
         grad_bottleneck=grad_bottleneck.data_ptr(),
@@ -83,8 +87,9 @@ def _gate_backward(chunks: Chunks, saved: Saved, upstream: Upstream, needs: Need
 
 def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
     chunks = Chunks(inputs, instruction_set())
-    grad_gate = _gate_backward(chunks, saved, upstream, needs)
-    if not needs.scoring:
+    grad_score_bias = saved.attention.new_zeros(chunks.total) if needs.score_bias else None
+    grad_gate = _gate_backward(chunks, saved, upstream, needs, grad_score_bias)
+    if not needs.softmax:
         return Gradients(None, None, None, None, *grad_gate)
 
     kernels, wide = chunks.kernels, chunks.wide
@@ -97,6 +102,8 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
     for begin, end, is_kept in chunks.slot_ranges(saved.kept.shape[0]):
         grad_scores = chunks.buffer("grad_scores", end - begin, chunks.topics, wide)
         kernels.pool_backward(**chunks.block(grad_scores, begin, end))
+        if not needs.scoring:
+            continue
         if needs.key_weight or not is_kept:
             states = chunks.states(begin, end)
         copies: dict[int, Tensor] = {}  # of the states, in the form that a product needs
@@ -124,7 +131,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
         chunks.clear_unused(grad_values)
     if grad_key_weight is not None and chunks.per_topic:
         grad_key_weight = grad_key_weight.view_as(inputs.key_weight)
-    return Gradients(grad_values, grad_queries, grad_key_weight, grad_score_weight, *grad_gate)
+    return Gradients(grad_values, grad_queries, grad_key_weight, grad_score_weight, *grad_gate, grad_score_bias)
 
 
 def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tae_fast.backends import cpu_products as products
+from tae_fast import products
 from tae_fast.backends.extension import address, dtype_codes, load_extension
 from tae_fast.backends.interface import Inputs, accumulation_dtype
 from tae_fast.tokens import Tokens
@@ -18,13 +18,6 @@ from tae_fast.tokens import Tokens
 # A chunk of keys has at most this many rows for each of up to 8 threads, and this many columns or one topic's.
 CHUNK_ROWS = 4096
 CHUNK_COLUMNS = 768
-HUGE_BYTES = 1 << 22  # a buffer of this size asks for huge pages
-
-
-def prefer_huge_pages(fresh: Tensor) -> None:
-    """A large buffer is new memory on every call, and faulting it in by small pages costs more than filling it."""
-    if fresh.nbytes >= HUGE_BYTES:
-        load_extension("_cpu").advise_huge_pages(address=fresh.data_ptr(), bytes=fresh.nbytes)
 
 
 class Batch:
@@ -60,7 +53,7 @@ class Batch:
         new = self.values.new_empty
         tensor = new(rows, columns) if dtype is self.dtype else new(rows, columns, dtype=dtype)  # the first is faster
         if not sparse:
-            prefer_huge_pages(tensor)
+            products.prefer_huge_pages(tensor)
         return tensor
 
     def clear_unused(self, by_row: Tensor) -> None:
@@ -70,7 +63,7 @@ class Batch:
 
 def _product_dtype(dtype: torch.dtype, instruction_set: str) -> torch.dtype:
     """Without units for them, torch multiplies the half types several times slower than float32."""
-    if dtype == torch.bfloat16 and instruction_set == "avx512" and load_extension("_cpu").multiplies_bfloat16():
+    if dtype == torch.bfloat16 and instruction_set == "avx512" and products.multiplies_bfloat16():
         return dtype
     return accumulation_dtype(dtype)
 

@@ -108,6 +108,8 @@ def _per_topic_keys(inputs: Inputs) -> Iterator[tuple[int, Tensor]]:
 
 
 def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
+    if inputs.score_bias is not None:
+        raise NotImplementedError("this backend does not take score_bias")
     tokens, topics = inputs.tokens, inputs.queries.shape[0]
     values, (rows, width) = tokens.values, tokens.values.shape
     with torch.cuda.device(values.get_device()):

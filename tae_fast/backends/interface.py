@@ -6,12 +6,15 @@ element size. A backend changes no argument, writes every element that it return
 keeps no tensor between calls. "Wide" means the accumulation dtype.
 """
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, fields
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from tae_fast.tokens import Tokens
+
+Each = TypeVar("Each")
 
 KEPT_TANH_BYTES = 1 << 30  # the most that a forward with per-topic weights keeps of its tanh, on the CPU
 
@@ -20,25 +23,33 @@ class BackendUnavailable(RuntimeError):
     """A backend cannot run here. The message gives the cause and the cure."""
 
 
-class Inputs(NamedTuple):
-    """The tokens' values and the weights share one dtype."""
+@dataclass
+class Differentiable(Generic[Each]):
+    """The inputs that have a gradient. This is the one list of them: `Inputs`, `Needs` and `Gradients` extend it."""
+
+    values: Each  # [R, D]
+    queries: Each  # [N, A]
+    key_weight: Each  # [A, D], or [N, A, D] per topic
+    score_weight: Each  # [A], or [N, A] per topic
+    gate_down: Each  # [G, C], where C is D for the feature gate and N for the topic gate
+    gate_up: Each  # [C, G]
+    # [T], wide: added to each of the token's scores. It may be minus infinity, and may be anything at padding.
+    score_bias: Each | None = None
+
+
+DIFFERENTIABLE = tuple(field.name for field in fields(Differentiable))
+
+
+@dataclass(kw_only=True)
+class Inputs(Differentiable[Tensor]):
+    """The values, which are those of `tokens`, and the weights share one dtype."""
 
     tokens: Tokens
-    queries: Tensor  # [N, A]
-    key_weight: Tensor  # [A, D], or [N, A, D] per topic
-    score_weight: Tensor  # [A], or [N, A] per topic
-    gate_down: Tensor  # [G, C], where C is D for the feature gate and N for the topic gate
-    gate_up: Tensor  # [C, G]
     feature_gate: bool
 
     @property
     def per_topic(self) -> bool:
         return self.key_weight.dim() == 3
-
-    @property
-    def differentiable(self) -> tuple[Tensor, ...]:
-        """The tensors that have a gradient, in the order of `Needs` and `Gradients`."""
-        return self.tokens.values, self.queries, self.key_weight, self.score_weight, self.gate_down, self.gate_up
 
     def kept_shape(self, training: bool) -> tuple[int, int]:
         """The shape of `Saved.kept`. A graph is traced before its backend is picked, so no backend decides it."""
@@ -55,7 +66,7 @@ class Inputs(NamedTuple):
 class Saved(NamedTuple):
     """What the forward leaves for the backward. On a GPU, one backend's backward can follow another's forward."""
 
-    attention: Tensor  # [T, N], wide, exactly 0 at padding
+    attention: Tensor  # [T, N], wide, exactly 0 at padding and where the bias is minus infinity
     summary: Tensor  # [B, C], wide: the gate's input z
     # In the inputs' dtype, shaped by `Inputs.kept_shape`. Row r belongs to row r of the values, and may hold anything
     # if no real token uses that row. With shared weights it holds the keys. With per-topic weights it holds tanh(q + k)
@@ -73,34 +84,25 @@ class Upstream(NamedTuple):
     summary: Tensor | None  # [B, C], wide
 
 
-class Needs(NamedTuple):
+class Needs(Differentiable[bool]):
     """Which gradients are wanted."""
-
-    values: bool
-    queries: bool
-    key_weight: bool
-    score_weight: bool
-    gate_down: bool
-    gate_up: bool
 
     @property
     def scoring(self) -> bool:
         """Whether anything is wanted that lies behind the tanh."""
         return self.values or self.queries or self.key_weight or self.score_weight
 
+    @property
+    def softmax(self) -> bool:
+        """Whether anything is wanted that lies behind the softmax."""
+        return self.scoring or bool(self.score_bias)
 
-class Gradients(NamedTuple):
+
+class Gradients(Differentiable[Tensor | None]):
     """Contiguous, shaped like the inputs, in their dtype or wide, and no two in one storage.
 
-    One that is not wanted may be None. A row of the values that no real token uses gets exactly 0.
+    One that is not wanted may be None. Padding's bias, and a row of the values that no real token uses, get exactly 0.
     """
-
-    values: Tensor | None
-    queries: Tensor | None
-    key_weight: Tensor | None
-    score_weight: Tensor | None
-    gate_down: Tensor | None
-    gate_up: Tensor | None
 
 
 class Backend(Protocol):
@@ -115,7 +117,7 @@ class Backend(Protocol):
         """
 
     def backward(self, inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
-        """With shared weights, `saved` comes from a forward with `training`."""
+        """With shared weights and `needs.scoring`, `saved` comes from a forward with `training`."""
 
     def topic_vectors(self, tokens: Tokens, attention: Tensor) -> Tensor:
         """c_i = sum_j alpha_ij h_j: [B, N, D] in the values' dtype, zeros for a document without a real token."""

@@ -63,7 +63,10 @@ def _score_rows(inputs: Inputs, keys: Tensor | None, scores: Tensor, plan: Plan,
 
 
 def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
-    tokens, queries, key_weight, score_weight, gate_down, gate_up, _ = inputs
+    if inputs.score_bias is not None:
+        raise NotImplementedError("this backend does not take score_bias")
+    tokens, queries, key_weight, score_weight = inputs.tokens, inputs.queries, inputs.key_weight, inputs.score_weight
+    gate_down, gate_up = inputs.gate_down, inputs.gate_up
     values, offsets, real, index, documents, _ = tokens
     scoring_plan, tiles = plan_of(inputs)
     projected_apart = scoring_plan.per_topic and not scoring_plan.tensor_cores

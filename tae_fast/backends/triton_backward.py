@@ -192,7 +192,8 @@ def _scoring_backward(
 
 def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
     """The four small gradients are computed together or not at all, which saves compilations."""
-    tokens, queries, key_weight, score_weight, gate_down, gate_up, _ = inputs
+    tokens, queries, key_weight, score_weight = inputs.tokens, inputs.queries, inputs.key_weight, inputs.score_weight
+    gate_down, gate_up = inputs.gate_down, inputs.gate_up
     plan, tiles = plan_of(inputs)
     division = _divide(tokens.values, needs, plan, tiles)
     with runtime.device_guard(tokens.values.device):

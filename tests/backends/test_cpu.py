@@ -22,7 +22,8 @@ from problems import (
     step,
 )
 from tae_fast import TAE
-from tae_fast.backends import cpu, cpu_chunks, cpu_products, interface
+from tae_fast import products as cpu_products
+from tae_fast.backends import cpu, cpu_chunks, interface
 from targets import CPU, CPU_VARIANTS
 
 every_variant = pytest.mark.parametrize("kernels", CPU_VARIANTS, ids=str, indirect=True)
@@ -31,7 +32,8 @@ every_variant = pytest.mark.parametrize("kernels", CPU_VARIANTS, ids=str, indire
 def small_inputs():
     """Large enough for our kernels to start threads, and too small for torch's product to."""
     shapes = (3, 2), (2, 2), (2,), (1, 3), (3, 1)
-    return cpu.Inputs(cpu.Tokens.of(torch.randn(4, 20, 2), None, None, None, None), *map(torch.randn, shapes), False)
+    tokens = cpu.Tokens.of(torch.randn(4, 20, 2), None, None, None, None)
+    return cpu.Inputs(tokens.values, *map(torch.randn, shapes), tokens=tokens, feature_gate=False)
 
 
 @pytest.fixture

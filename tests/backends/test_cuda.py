@@ -19,7 +19,7 @@ from problems import (
 )
 from tae_fast import BackendUnavailable, reference, tokens
 from tae_fast.backends import cuda
-from tae_fast.backends import reference as plain_backend
+from tae_fast.backends import fallback as plain_backend
 from tae_fast.backends.interface import Inputs, Needs, Upstream
 
 SHARED = {"gate": "topic"}
@@ -37,7 +37,7 @@ def as_inputs(problem):
     weights = (tensors[name] for name in ("key_weight", "score_weight", "gate_down", "gate_up"))
     given = problem.arguments(tensors["hidden"], problem.layout)
     layout = tokens.Tokens.of(*map(given.get, ["hidden", "mask", "offsets", "index", "max_length"]))
-    return Inputs(layout, queries, *weights, problem.gate == "feature")
+    return Inputs(layout.values, queries, *weights, tokens=layout, feature_gate=problem.gate == "feature")
 
 
 @every_architecture
@@ -215,7 +215,7 @@ def test_saved_tensors_can_be_exchanged(native, architecture, layout):
         theirs.kept[~used] = torch.nan
     before = [tensor.clone() for tensor in theirs]
     found, expected = (backend.backward(inputs, theirs, upstream, needs) for backend in (cuda, plain_backend))
-    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-11)
+    torch.testing.assert_close(vars(found), vars(expected), rtol=1e-9, atol=1e-11)
     torch.testing.assert_close(list(theirs), before, rtol=0, atol=0, equal_nan=True)
 
 

@@ -1,4 +1,4 @@
-"""On a GPU, `auto` goes from Triton to CUDA C++ to the reference. Without one, the simulated backends stand in."""
+"""On a GPU, `auto` goes from Triton to CUDA C++ to the fallback. Without one, the simulated backends stand in."""
 
 import subprocess
 import sys
@@ -34,7 +34,7 @@ def ran(monkeypatch):
     monkeypatch.setattr(backends, "_broken", set())
     monkeypatch.setitem(backends.AUTO_ORDER, "cpu", backends.AUTO_ORDER["cuda"])
     load, counts = backends.load, {}
-    for target in TRITON, NATIVE, targets.Target("reference", "auto", "reference"):
+    for target in TRITON, NATIVE, targets.Target("fallback", "auto", "fallback"):
         monkeypatch.setattr(backends, "load", load)  # `activate` unwraps it
         counts[target.module] = targets.activate(target, monkeypatch)
     return SimpleNamespace(**counts)
@@ -85,14 +85,14 @@ TWO_STEPS = {"forward": 2, "backward": 2}
 
 def test_triton_comes_first(ran):
     assert warnings_of_two_steps() == []
-    assert ran.triton == TWO_STEPS and not ran.cuda and not ran.reference
+    assert ran.triton == TWO_STEPS and not ran.cuda and not ran.fallback
 
 
 def test_without_triton_cuda_runs(ran, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     (warning,) = warnings_of_two_steps()
     assert "pip install triton" in warning
-    assert ran.cuda == TWO_STEPS and not ran.triton and not ran.reference
+    assert ran.cuda == TWO_STEPS and not ran.triton and not ran.fallback
 
 
 @pytest.mark.parametrize("error", COMPILE_ERRORS)
@@ -100,16 +100,16 @@ def test_triton_that_cannot_compile_is_tried_once(ran, monkeypatch, error):
     break_triton(monkeypatch, COMPILE_ERRORS[error])
     (warning,) = warnings_of_two_steps()
     assert str(COMPILE_ERRORS[error]) in warning
-    assert ran.triton == {"forward": 1} and ran.cuda == TWO_STEPS and not ran.reference
+    assert ran.triton == {"forward": 1} and ran.cuda == TWO_STEPS and not ran.fallback
 
 
 @both_weightings
-def test_the_reference_comes_last(ran, monkeypatch, architecture):
+def test_the_fallback_comes_last(ran, monkeypatch, architecture):
     break_triton(monkeypatch, COMPILE_ERRORS["no C compiler"])
     break_native(monkeypatch)
     first, second = warnings_of_two_steps(architecture)
     assert "C compiler" in first and "TORCH_CUDA_ARCH_LIST" in second
-    assert ran.reference == TWO_STEPS and not ran.cuda
+    assert ran.fallback == TWO_STEPS and not ran.cuda
 
 
 @every_architecture
@@ -137,7 +137,7 @@ def test_running_out_of_memory_is_raised(ran, monkeypatch, error):
         with pytest.raises(type(error), match="out of memory"):
             make_problem(NATIVE, SHARED).run("auto")
     assert warnings_of_two_steps() == []
-    assert ran.triton["backward"] == 2 and not ran.cuda and not ran.reference
+    assert ran.triton["backward"] == 2 and not ran.cuda and not ran.fallback
 
 
 def test_running_out_of_memory_in_cuda_is_raised(ran, monkeypatch):
@@ -149,7 +149,7 @@ def test_running_out_of_memory_in_cuda_is_raised(ran, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", full)
     with pytest.warns(RuntimeWarning, match="triton"), pytest.raises(torch.OutOfMemoryError):
         problem.run("auto")
-    assert ran.cuda == {"forward": 1} and not ran.reference
+    assert ran.cuda == {"forward": 1} and not ran.fallback
 
 
 def test_a_bad_argument_is_raised(ran):
@@ -157,7 +157,7 @@ def test_a_bad_argument_is_raised(ran):
     problem.mask = problem.mask[:, 1:]
     with pytest.raises(ValueError, match="mask"):
         problem.run("auto")
-    assert not (ran.triton or ran.cuda or ran.reference or backends._broken)
+    assert not (ran.triton or ran.cuda or ran.fallback or backends._broken)
 
 
 @pytest.mark.skipif(ON_GPU, reason="a device-side assert ends the process's CUDA context")
@@ -166,18 +166,18 @@ def test_a_bad_mask_value_is_raised(ran):
     problem.mask = problem.mask.float() - 2
     with pytest.raises(Exception, match="additive mask"):
         problem.run("auto")
-    assert not (ran.cuda or ran.reference or backends._broken)
+    assert not (ran.cuda or ran.fallback or backends._broken)
 
 
 def test_named_triton_never_hands_over(ran, monkeypatch):
     break_triton(monkeypatch, COMPILE_ERRORS["no C compiler"])
     with pytest.raises(BackendUnavailable, match="C compiler"):
         make_problem(NATIVE, SHARED).run("triton")
-    assert not ran.cuda and not ran.reference
+    assert not ran.cuda and not ran.fallback
 
 
 def test_named_native_never_hands_over(ran, monkeypatch):
     break_native(monkeypatch)
     with pytest.raises(BackendUnavailable, match="TORCH_CUDA_ARCH_LIST"):
         make_problem(NATIVE, SHARED).run("native")
-    assert not ran.triton and not ran.reference
+    assert not ran.triton and not ran.fallback

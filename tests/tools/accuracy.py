@@ -63,6 +63,7 @@ def _reordered(problem, seed):
     gated = "d" if problem.gate == "feature" else "."
     last_axes = {
         "hidden": "ld" if problem.index is None else "d",
+        "score_bias": "l",
         "topics": "",
         "query_weight": "a.",
         "query_bias": "a",
@@ -126,6 +127,7 @@ def _sizes_of_terms(problem):
         "query_bias": grad_queries,
         "key_weight": torch.einsum("bnla,bld->nad", grad_sums, states),
         "score_weight": torch.einsum("bnl,bnla->na", grad_scores, tanh.abs()),
+        "score_bias": grad_scores.sum(1),
         "gate_down": grad_bottleneck.T @ summary,
         "gate_up": grad_logits.T @ (summary @ size["gate_down"].T),
     }

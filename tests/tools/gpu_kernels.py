@@ -4,7 +4,7 @@
     python tests/tools/gpu_kernels.py --most 0 sm_90 JOBS PYTEST_ARGUMENT...   only counts them
 
 A test that compiles for itself does so one kernel at a time. So the tests are first run on the CPU, in a child that has
-this file as a pytest plugin. There the reference gives the results, and the Triton backend's launches are only noted.
+this file as a pytest plugin. There the fallback gives the results, and the Triton backend's launches are only noted.
 A kernel that this misses, such as one that only a longer document needs, is compiled by the test that meets it.
 """
 
@@ -25,7 +25,7 @@ import torch
 
 import targets
 import triton_compile
-from tae_fast.backends import reference
+from tae_fast.backends import fallback
 from tae_fast.backends import triton as backend
 from tae_fast.backends import triton_runtime as runtime
 
@@ -65,7 +65,7 @@ def pytest_collection_finish():
         return call
 
     for name in "forward", "backward", "topic_vectors", "topic_vectors_backward":
-        setattr(backend, name, noted(getattr(reference, name), getattr(backend, name)))
+        setattr(backend, name, noted(getattr(fallback, name), getattr(backend, name)))
 
 
 def pytest_sessionfinish():

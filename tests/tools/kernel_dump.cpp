@@ -42,7 +42,7 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
   Wide through_keys = noise<T>(slots * width), attention(tokens * topics), grad_attention(attention), summary(gated);
   Wide scores(slots * topics), grad_scores(scores), grad_queries(topics * size), grad_score_weight(columns);
   Wide grad_logits(gated), bottleneck(units), grad_bottleneck(units), direction(width), alignment(2 * tokens);
-  Wide expected(3 * 2 * topics), opened(gated), grad_summary(gated);
+  Wide expected(3 * 2 * topics), opened(gated), grad_summary(gated), bias = noise<T>(tokens), grad_bias(tokens);
 
   const Index offsets[] = {0, tokens};
   std::vector<Index> index;
@@ -54,10 +54,11 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
   const Chunk chunk{wide, keys.data(), 0, slots, 0, topics, size, per_topic,
                     queries.data(), score_weight.data(), kept.data()};
   const Gate gate{down.data(), up.data(), units, feature_gate};
-  const Upstream upstream{attention.data(), grad_attention.data(), feature_gate, direction.data(),
-                          alignment.data(), expected.data(), opened.data(), grad_summary.data()};
+  const Upstream upstream{attention.data(), grad_attention.data(), grad_bias.data(), feature_gate,
+                          direction.data(), alignment.data(), expected.data(), opened.data(), grad_summary.data()};
 
-  kernels.encode(batch, chunk, 0, 1, {gate, scores.data(), attention.data(), summary.data(), output.data()});
+  const Encoding encoding{gate, bias.data(), scores.data(), attention.data(), summary.data(), output.data()};
+  kernels.encode(batch, chunk, 0, 1, encoding);
   const TopicVectors pooled{attention.data(), vectors.data(), grad_attention.data(), direct.data()};
   kernels.topic_vectors(batch, pooled);
   kernels.topic_vectors_backward(batch, pooled);
@@ -71,7 +72,7 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
 
   for (const Wide& result : {attention, summary, grad_logits, grad_bottleneck}) print(sizeof(T), result);
   // These depend on what was rounded to the batch's dtype.
-  for (const Wide& result : {grad_attention, keys, grad_queries, grad_score_weight}) print(sizeof(S), result);
+  for (const Wide& result : {grad_attention, keys, grad_queries, grad_score_weight, grad_bias}) print(sizeof(S), result);
   for (const auto& result : {output, vectors, grad_values, direct}) {
     Wide widened(result.size());
     const Index count = result.size() / width;

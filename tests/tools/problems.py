@@ -35,7 +35,7 @@ every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 class Problem:
     """Stated as a padded batch whatever its layout, and so are its results. The reference takes it padded."""
 
-    tensors: dict  # `hidden` and the weights, by their names in `functional.tae`
+    tensors: dict  # `hidden`, the weights and perhaps `score_bias`, by their names in `functional.tae`
     mask: torch.Tensor | None
     gate: str
     grad_output: torch.Tensor
@@ -68,6 +68,8 @@ class Problem:
     def results(self, tensors, backend, layout):
         """The output and the extras, by name."""
         keywords = {**tensors, **self.arguments(tensors["hidden"], layout), "gate": self.gate, "backend": backend}
+        if "score_bias" in tensors and layout != "padded":
+            keywords["score_bias"] = tensors["score_bias"][self.real]
         if not self.extras:
             return {"output": functional.tae(**keywords)}
         output, (weights, gate, share) = functional.tae(**keywords, return_attention=True)
@@ -123,7 +125,7 @@ def _as_if_trained(layer):
 
 def make_problem(
     target, architecture, *, batch=2, length=9, width=12, topics=3, attention_dim=10, dtype=torch.float32,
-    mask="right", scale=1.0, seed=0, layout="padded", rows=None, extras=(),
+    mask="right", scale=1.0, seed=0, layout="padded", rows=None, extras=(), biased=False,
 ):  # fmt: skip
     torch.manual_seed(seed)
     layer = _as_if_trained(TAE(width, topics, topic_dim=5, attention_dim=attention_dim, gate_dim=4, **architecture))
@@ -135,6 +137,8 @@ def make_problem(
         problem.index = torch.randint(rows, (batch, length))
     shapes = (batch, topics, length), (batch, len(layer.gate_up)), (batch, length), (batch, topics, width)
     problem.extras = {name: torch.randn(shape) for name, shape in zip(EXTRAS, shapes, strict=True) if name in extras}
+    if biased:
+        tensors["score_bias"] = 2 * torch.randn(batch, length)
     return problem.to(dtype).to(target.device)
 
 

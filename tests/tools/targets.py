@@ -25,7 +25,7 @@ class Target:
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "neon")
 CPU_VARIANTS = [Target(f"cpu-{name}", "native", "cpu") for name in INSTRUCTION_SETS]
 CPU = Target("cpu", "native", "cpu")  # the variant that a user gets here
-FALLBACK = Target("fallback", "auto", "reference")  # where `auto` lands inside the op when no kernel can run
+FALLBACK = Target("fallback", "auto", "fallback")  # where `auto` lands inside the op when no kernel can run
 GPU_CODE = [
     Target("triton-interpreted", "triton", "triton", simulated=True),
     Target("cuda-emulated", "native", "cuda", simulated=True),

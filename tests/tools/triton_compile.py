@@ -72,7 +72,7 @@ class Case:
         gated, gate_dim = (self.width, self.topics) if self.feature_gate else (self.topics, max(1, self.topics // 2))
         gate_dim = self.gate_dim or gate_dim
         shapes = (self.topics, self.attention_dim), (*rows, self.width), rows, (gate_dim, gated), (gated, gate_dim)
-        return Inputs(tokens, *map(values.new_empty, shapes), self.feature_gate)
+        return Inputs(tokens.values, *map(values.new_empty, shapes), tokens=tokens, feature_gate=self.feature_gate)
 
 
 class AbsentGPU:

@@ -14,12 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from tae_fast.backends.cpu_chunks import prefer_huge_pages
-from tae_fast.backends.cpu_products import onednn_is_faster
 from tae_fast.backends.extension import load_extension
 from tae_fast.backends.interface import BackendUnavailable
 from tae_fast.classify.networks.batch import sparse_rows, sums_by_row, weighted_sums
-from tae_fast.internals import onednn_product
+from tae_fast.products import onednn_is_faster, onednn_product, prefer_huge_pages
 
 CACHED_LOGITS = 1 << 19  # in a block that a CPU passes over several times
 MOST_LOGITS = 1 << 22  # in any other block

@@ -1,4 +1,4 @@
-"""The reference behind the backend interface: where `auto` lands inside the op when no kernel can run.
+"""The fallback: a backend in plain PyTorch, where `auto` lands inside the op when no kernel can run.
 
 It takes one topic at a time, so it never holds a topics x tokens x attention tensor. Autograd is off inside an op,
 so the backward is written out; it follows the derivation in docs/kernels.md step by step.
@@ -45,11 +45,12 @@ class _Batch:
         order, starts = self.tokens.uses()
         return torch.segment_reduce(_precise(by_token[order]), "sum", offsets=starts).to(by_token.dtype)
 
-    def attend(self, scores: Tensor) -> Tensor:
+    def attend(self, scores: Tensor, score_bias: Tensor | None) -> Tensor:
         scores = scores if self.tokens.index is None else scores[self.tokens.index]
+        scores = scores if score_bias is None else scores + score_bias[:, None]
         if self.tokens.real is not None:
-            scores = scores.masked_fill(~self.tokens.real[:, None], torch.finfo(scores.dtype).min)
-        return self.only_real(torch.cat([part.T.softmax(1).T for part in self.each(scores)]))
+            scores = scores.masked_fill(~self.tokens.real[:, None], -torch.inf)
+        return torch.cat([part.T.softmax(1).T for part in self.each(scores)]).masked_fill(scores == -torch.inf, 0)
 
     def pool(self, attention: Tensor) -> Tensor:
         pairs = zip(self.each(attention), self.each(self.states), strict=True)
@@ -63,8 +64,8 @@ class _Batch:
 
 
 def _widened(inputs: Inputs) -> list[Tensor]:
-    values, *weights = inputs.differentiable
-    return [weight.to(accumulation_dtype(values.dtype)) for weight in weights]
+    weights = inputs.queries, inputs.key_weight, inputs.score_weight, inputs.gate_down, inputs.gate_up
+    return [weight.to(accumulation_dtype(weight.dtype)) for weight in weights]
 
 
 def _tanh(rows: Tensor, queries: Tensor, key_weight: Tensor) -> Iterator[tuple[int, int | slice, Tensor, Tensor]]:
@@ -88,7 +89,7 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
             kept.unflatten(1, queries.shape)[:, topic] = tanh[: len(kept)]
         elif topic == 0:
             kept.copy_(keys[: len(kept)])
-    attention = batch.attend(scores)
+    attention = batch.attend(scores, inputs.score_bias)
     vectors = batch.pool(attention)
     squeezed = 1 if inputs.feature_gate else 2
     summary = vectors.mean(squeezed)
@@ -108,7 +109,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
     grad_logits = (grad_output * vectors).sum(squeezed) * gate * (1 - gate)
     grad_bottleneck = (grad_logits @ gate_up).masked_fill(bottleneck <= 0, 0)
     grad_gate = (grad_bottleneck.T @ summary, grad_logits.T @ bottleneck)
-    if not needs.scoring:
+    if not needs.softmax:
         return Gradients(None, None, None, None, *grad_gate)
 
     grad_summary = grad_bottleneck @ gate_down + (0 if upstream.summary is None else upstream.summary)
@@ -117,8 +118,11 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
     if upstream.attention is not None:
         grad_attention += upstream.attention.masked_fill(attention == 0, 0)
     pairs = zip(batch.each(_precise(attention)), batch.each(grad_attention), strict=True)
-    expected = torch.stack([(part * gradient).sum(0) / part.sum(0) for part, gradient in pairs])  # it may cancel
-    grad_scores = batch.by_row(attention * (grad_attention - expected[batch.documents]).to(attention.dtype))
+    expected = torch.stack([(part * gradient).sum(0) / part.sum(0).clamp(min=0.5) for part, gradient in pairs])
+    by_token = batch.only_real(attention * (grad_attention - expected[batch.documents]).to(attention.dtype))
+    grad_scores, grad_score_bias = batch.by_row(by_token), by_token.sum(1) if needs.score_bias else None
+    if not needs.scoring:
+        return Gradients(None, None, None, None, *grad_gate, grad_score_bias)
 
     grad_queries, grad_key_weight, grad_score_weight = map(torch.zeros_like, (queries, key_weight, score_weight))
     for topic, own, _, tanh in _tanh(batch.rows, queries, key_weight):
@@ -134,7 +138,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
             if needs.values:
                 grad_values.addmm_(grad_keys, key_weight[own])
     grad_values = inputs.tokens._replace(values=grad_values).without_junk()  # 0 * NaN, where a weight is NaN
-    return Gradients(grad_values, grad_queries, grad_key_weight, grad_score_weight, *grad_gate)
+    return Gradients(grad_values, grad_queries, grad_key_weight, grad_score_weight, *grad_gate, grad_score_bias)
 
 
 def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:

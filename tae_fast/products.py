@@ -1,27 +1,63 @@
-"""The CPU backend's large matrix products, through the fastest of torch's own routes."""
+"""Large matrix products by the fastest of torch's own routes, and memory for their results.
+
+The CPU backend and the classifier's label head share them. Without the C++ module, they take torch's default route.
+"""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from tae_fast.backends.extension import load_extension
+from tae_fast.backends.interface import BackendUnavailable
 from tae_fast.internals import onednn_product
 
 # oneDNN generates code for each new shape, which costs as much as multiplying a few thousand tokens. So it only gets
 # multiples of STEP tokens, up to BLOCK, and `addmm` takes what is left.
 STEP, BLOCK = 256, 4096
+LARGE_PRODUCT = 1 << 24  # the multiplications from which a product of any shape is worth that
+HUGE_BYTES = 1 << 22  # a buffer of this size asks for huge pages
+
+
+def prefer_huge_pages(fresh: Tensor) -> None:
+    """A large buffer is new memory on every call, and faulting it in by small pages costs more than filling it."""
+    if fresh.nbytes >= HUGE_BYTES and fresh.is_cpu:
+        with suppress(BackendUnavailable):
+            load_extension("_cpu").advise_huge_pages(address=fresh.data_ptr(), bytes=fresh.nbytes)
+
+
+def _processor(question: str) -> bool:
+    try:
+        return getattr(load_extension("_cpu"), question)() and torch.backends.mkldnn.is_available()
+    except BackendUnavailable:
+        return False
+
+
+@cache
+def multiplies_bfloat16() -> bool:
+    """Without units for it, torch multiplies bfloat16 several times slower than float32."""
+    return _processor("multiplies_bfloat16")
 
 
 @cache
 def onednn_is_faster() -> bool:
     """`mm` gives float32 to MKL, which on AMD's Zen 5 runs at half the speed of oneDNN, which torch ships too."""
-    return load_extension("_cpu").is_zen5_or_later() and torch.backends.mkldnn.is_available()
+    return _processor("is_zen5_or_later")
 
 
 def takes_onednn(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and onednn_is_faster() and bool(torch.backends.mkldnn.enabled)
+
+
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`left @ right` on any device, for shapes that recur. Autograd does not follow it."""
+    large = left.is_cpu and left.numel() * right.shape[1] >= LARGE_PRODUCT and torch.backends.mkldnn.enabled
+    if large and (multiplies_bfloat16() if left.dtype == torch.bfloat16 else takes_onednn(left.dtype)):
+        result = onednn_product(left, right)
+        return result if out is None else out.copy_(result)
+    return torch.mm(left, right, out=out)
 
 
 def _onednn_tokens(tokens: int, dtype: torch.dtype) -> int:
@@ -32,8 +68,8 @@ def _blocks(tokens: int) -> Iterator[slice]:
     return (slice(begin, min(begin + BLOCK, tokens)) for begin in range(0, tokens, BLOCK))
 
 
-def _put(product: Tensor, out: Tensor, add: bool) -> None:
-    out.add_(product) if add else out.copy_(product)
+def _put(result: Tensor, out: Tensor, add: bool) -> None:
+    out.add_(result) if add else out.copy_(result)
 
 
 def _addmm(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
