@@ -138,20 +138,26 @@ class TAE(LateStart):
             max_length: the longest document's length, as a hint for a GPU's launch. No value gives a wrong result.
             score_bias: [B, L] or [T], added to each of a token's scores. A bias of ln c counts the token c times.
         """
-        if "ft_compute_sample_grad" in self.__dict__:  # Opacus has prepared this layer
-            plain = offsets is None and score_bias is None and not return_attention and not hidden.is_nested
-            opacus.keep_mask(self, mask, plain)
+        if opacus.is_watching(self):
+            padded = offsets is None and not hidden.is_nested
+            opacus.keep(self, padded and not return_attention, mask=mask, score_bias=score_bias)
         keywords = self._keywords()
         keywords.update(offsets=offsets, index=index, max_length=max_length, score_bias=score_bias)
         return tae(hidden, mask, **keywords, return_attention=return_attention)
 
     def attention(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Attention:
         """Each topic's attention, the gate, and each token's share of the output, for the input of `forward`."""
-        return attention(hidden, mask, **layout, **self._keywords())
+        found = attention(hidden, mask, **layout, **self._keywords())
+        if opacus.is_watching(self):
+            opacus.refuse_loss(*found)
+        return found
 
     def topic_vectors(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Tensor:
         """What each topic pools before the gate, [B, N, D], for the input of `forward`."""
-        return topic_vectors(hidden, mask, **layout, **self._keywords())
+        vectors = topic_vectors(hidden, mask, **layout, **self._keywords())
+        if opacus.is_watching(self):
+            opacus.refuse_loss(vectors)
+        return vectors
 
     def extra_repr(self) -> str:
         names = "topic_dim", "attention_dim", "per_topic", "gate", "gate_dim", "backend"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import regex
+import regex  # type: ignore[import-untyped]
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
@@ -123,7 +123,8 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
     def __init__(self, **options: Any) -> None:
         if unknown := sorted(options.keys() - _DEFAULTS):
             raise TypeError(f"TextClassifier does not take {unknown}; its parameters are {', '.join(_DEFAULTS)}")
-        vars(self).update(_DEFAULTS | options)
+        for name, value in (_DEFAULTS | options).items():
+            setattr(self, name, value)
 
     # scikit-learn reads an estimator's parameters from this signature.
     __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]

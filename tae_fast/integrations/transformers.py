@@ -21,7 +21,7 @@ from tae_fast.module import TAE
 __all__ = ["TAEConfig", "TAEForSequenceClassification"]
 
 # By default `from_pretrained` marks a model so that on a GPU, each `train()` and `eval()` may download kernels.
-_NO_DOWNLOADS = {"use_kernels": False}
+_NO_DOWNLOADS: dict[str, Any] = {"use_kernels": False}
 _BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"  # of a flattened batch's texts
 
 

@@ -15,6 +15,8 @@ MASK = torch.arange(6) < torch.tensor([[6], [2], [0]])
 CALLS = {
     "positional": lambda pool, hidden, mask: pool(hidden, mask),
     "keyword": lambda pool, hidden, mask: pool(hidden, mask=mask.long()),
+    "biased": lambda pool, hidden, mask: pool(hidden, mask, score_bias=3 * hidden[..., 0]),
+    "looked_at": lambda pool, hidden, mask: pool(hidden, mask) + pool.topic_vectors(hidden, mask).detach()[:, 0],
     "twice": lambda pool, hidden, mask: pool(hidden, mask=~mask) * pool(hidden),
 }
 
@@ -51,6 +53,24 @@ def test_a_batch_of_no_documents():
 def test_packed_input_is_refused():
     with pytest.raises(ValueError, match="padded input and a mask"):
         opacus.GradSampleModule(TAE(8))(torch.randn(5, 8), offsets=torch.tensor([0, 2, 5]))
+
+
+UNSEEN = {
+    "topic_vectors": lambda pool, hidden, mask: pool.topic_vectors(hidden, mask),
+    "weights": lambda pool, hidden, mask: pool.attention(hidden, mask).weights,
+    "gate": lambda pool, hidden, mask: pool.attention(hidden, mask).gate,
+    "share": lambda pool, hidden, mask: pool.attention(hidden, mask).share,
+}
+
+
+@pytest.mark.parametrize("unseen", UNSEEN.values(), ids=UNSEEN)
+def test_a_loss_that_opacus_would_drop_is_refused(unseen):
+    model = Model(TAE(8), lambda pool, *inputs: pool(*inputs).sum() + unseen(pool, *inputs).square().sum())
+    private, hidden = opacus.GradSampleModule(model), torch.randn(3, 6, 8)
+    with pytest.raises(ValueError, match="would drop"):
+        private(hidden, MASK).backward()
+    private.to_standard_module()(hidden, MASK).backward()
+    assert model.pool.topics.grad.any()
 
 
 def test_the_released_layer_is_refused_at_the_step():
