@@ -2,37 +2,19 @@ import csv
 import gzip
 import io
 import json
+from argparse import ArgumentParser
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from classify.reading import Dribble, file_corpus, folder_corpus, records
+from tae_fast.classify.cli.file_options import add_file_options
 from tae_fast.classify.data import lines
-from tae_fast.classify.data.corpus import Corpus, as_corpus, read_corpus
+from tae_fast.classify.data.corpus import Corpus, as_corpus, as_texts
 from tae_fast.classify.data.records import Layout, read_records
+from tae_fast.classify.data.words import split_words
 from tae_fast.classify.errors import InputError
-
-
-class Dribble(io.BytesIO):
-    def read1(self, size):
-        return super().read1(1)
-
-
-def records(content, labelled=True, stream=io.BytesIO, **layout):
-    content = content.encode() if isinstance(content, str) else content
-    return [record[1:] for record in read_records(stream(content), "in.csv", Layout(**layout), labelled)]
-
-
-def file_corpus(folder, name, content, known=(), **layout):
-    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_corpus(folder / name, "train", Layout(**layout), known)
-
-
-def folder_corpus(folder, texts, labels, name="train_raw_texts.txt", known=(), **layout):
-    (folder / name).write_bytes(texts)
-    (folder / "train_labels.txt").write_bytes(labels)
-    return read_corpus(folder, "train", Layout(**layout), known)
 
 
 def strings(but=""):
@@ -60,7 +42,7 @@ def test_random_tables_read_back(rows, delimiter, quoting, newline, stream):
         return out.getvalue().removesuffix("\r\n") + newline
 
     content = "".join(map(line, [("Text", "LABELS", "id"), *rows]))
-    assert records(content.encode("utf-8-sig"), stream=stream) == rows
+    assert records(content.encode("utf-8-sig"), stream=stream, format="csv") == rows
 
 
 @seeded
@@ -99,6 +81,14 @@ ROWS = [("Rain, and\nfog", "weather", "0042"), ("A goal", "sport|team games", "7
         ),
         (CLEAN.removeprefix("id,text,labels\n"), {"text_column": "2", "labels_column": "3", "id_column": "1"}),
         (CLEAN, {"text_column": "2", "labels_column": "3", "id_column": "1"}),
+        (CLEAN.replace("r\n", "r\r\r\n").replace("s\n", "s\r\r\n"), {}),
+        *[
+            (
+                title + CLEAN.removeprefix("id,text,labels\n"),
+                {"text_column": "2", "labels_column": "3", "id_column": "1"},
+            )
+            for title in ("My texts,,\n", "My texts,,\nExported,today,\n,,\n", "My texts,,\n\n")
+        ],
     ],
 )
 def test_a_table_as_people_save_it_reads_like_a_clean_one(content, layout):
@@ -122,6 +112,21 @@ def test_tables_that_need_no_quotes():
         (CLEAN + "8,one\ntwo,sport\n", {}, "line 5: expected 3 cells"),
         ("Title\n" + CLEAN + '8,"open,sport\n9,b,c\n', {}, "line 6: a cell opens with a quote"),
         ('text\tlabels\n"Hi" he said\ta\n', {}, "line 2: .*format tsv-unquoted"),
+        ('text\tlabels\n"Rain\ta\ngoal\tb\n\nfell 5"\tc\n', {}, "line 2: .* 4 lines that look like rows.*tsv-unquoted"),
+        ('labels\ttext\na\t"Rain\nc\tfell 5"\n', {}, "line 2: .* 2 lines that look like rows"),
+        ("My texts,\nrain,a\ngoal,b\n", {"text_column": "1", "labels_column": "2"}, "line 1: .* a title or a record"),
+        ("text,a,b,date\nrain,1,0,today\n", {}, "no column 'labels' among 'text', 'a', .*once for each label"),
+        ("text,label,is_test\nrain,1,0\n", {}, "no column 'labels'"),
+        ("text,a,b\nrain,1,0\nfog,-1,-1\n", {"labels_column": ["a", "b"]}, "line 3: 'a' holds '-1'"),
+        ("rain,1,0\n", {"text_column": "1", "labels_column": ["2", "3"]}, "need a header"),
+        ("title,labels\na,b\n", {"text_column": ["title", "body"]}, "no column 'body'"),
+        (
+            '{"text": "a", "labels": []}\n{"text": "b", "x": 1, "y": 0}',
+            {"format": "jsonl"},
+            "line 2 has no key 'labels'",
+        ),
+        ('{"text": "a", "labels": [0, 1, 1]}', {"format": "jsonl"}, "matrix of 0 and 1"),
+        ("__label__a__label__b rain\n", {"format": "fasttext"}, "line 1: .*label_separator '__label__'"),
         ("a,b\n", {"text_column": "1"}, "labels_column must be a position too"),
         ("a,b\n", {"text_column": "1", "labels_column": "3"}, "columns 1 to 2, but labels_column is 3"),
         ("a,b;c\n", {"text_column": "1", "labels_column": "2"}, "',' or ';'.*delimiter"),
@@ -187,50 +192,6 @@ def test_a_record_comes_before_anything_beyond_it_is_read():
     assert stream.read() == b"last"
 
 
-@pytest.mark.parametrize(
-    "cells, options, expected",
-    [
-        (["a|b c", "d", ""], {}, [["a", "b c"], ["d"], []]),
-        (["b; a;", "a"], {}, [["a", "b"], ["a"]]),
-        (["a, b", "b"], {}, [["a", "b"], ["b"]]),
-        (["world news", "sports news", "tech"], {}, [["world news"], ["sports news"], ["tech"]]),
-        (["['a', \"it's, so\"]", "['a' 'b']", "[]", "[1, 2]"], {}, [["a", "it's, so"], ["a", "b"], [], ["1", "2"]]),
-        (["a b", "b"], {"label_separator": " "}, [["a", "b"], ["b"]]),
-        (["a, b", "b"], {"label_separator": "none"}, [["a, b"], ["b"]]),
-        (["Lee, Ann|b"], {"label_separator": "|"}, [["Lee, Ann", "b"]]),
-        (["Lee, Bo|b"], {"known": ["Lee, Ann"]}, [["Lee, Bo", "b"]]),
-        (["a, new"], {"known": ["a"]}, [["a", "new"]]),
-        (["a new"], {"known": ["a"]}, [["a", "new"]]),
-        (["café|cafe\u0301", "\u200ecafé", "a\u00a0b", "a b"], {}, [["café"], ["café"], ["a b"], ["a b"]]),
-        (["café"], {"known": ["cafe\u0301"]}, [["cafe\u0301"]]),
-        (["Art", "ART", "\uff21rt", "Art"], {}, [["Art"]] * 4),
-        (["US", "us"], {"keep_label_case": True}, [["US"], ["us"]]),
-        (
-            [7, 7.0, float("nan"), None, np.array(["b", "a"]), {"x, y"}],
-            {},
-            [["7"], ["7"], [], [], ["a", "b"], ["x, y"]],
-        ),
-    ],
-)
-def test_the_labels_in_a_column(cells, options, expected):
-    layout = Layout(**{name: value for name, value in options.items() if name != "known"})
-    assert as_corpus(["text"] * len(cells), cells, layout, options.get("known", ())).labels == expected
-
-
-@pytest.mark.parametrize(
-    "cells, marks",
-    [
-        (["c", "a b", "a"], "spaces"),
-        (["c", "a b", "b d", "a d"], "spaces"),
-        (["c", "Lee, Ann", "Lee, Bo"], "commas"),
-        (["c", "a, b|c"], "bars or the commas"),
-    ],
-)
-def test_a_separator_in_doubt_is_asked_for(tmp_path, cells, marks):
-    with pytest.raises(InputError, match=f"line 3: cannot tell whether the {marks} in .*label_separator"):
-        file_corpus(tmp_path, "in.csv", "text,labels\n" + "".join(f'x,"{cell}"\n' for cell in cells))
-
-
 @pytest.mark.parametrize("name", ["train_raw_texts.txt", "train_texts.txt"])
 @pytest.mark.parametrize("start, newline, end", [("", "\n", "\n"), ("\ufeff", "\r\n", "\r\n"), ("", "\n", "")])
 def test_ways_of_saving_a_corpus_folder(tmp_path, name, start, newline, end):
@@ -247,6 +208,8 @@ def test_ways_of_saving_a_corpus_folder(tmp_path, name, start, newline, end):
         (b"a\ncaf\xe9\n", b"x\ny\n", r"train_raw_texts.txt, line 2: not UTF-8 .*0xe9"),
         *[("да\n".encode(form), b"x\n", "raw_texts.txt .*UTF-16") for form in ("utf-16", "utf-16-le", "utf-16-be")],
         (b"", b"", "train_raw_texts.txt is empty"),
+        (b"a\nb\n", b"['x']\n['x' 'y']\n", "line 1: .* is in brackets"),
+        (b"a\nb\n", b"0 1 1\n1 0 0\n", "matrix of 0 and 1"),
         (b"a\n", b"\n", "train_labels.txt holds no label"),
         (b"a\nb\n", b"x\nx, y\n", "train_labels.txt, line 2: the label 'x,' .*commas"),
         (b"a\nb\n", b"x\nx,y\n", "line 2: the label 'x,y' .*commas"),
@@ -261,3 +224,110 @@ def test_commas_in_a_corpus_folder_mean_what_the_user_or_the_model_says(tmp_path
     assert folder_corpus(tmp_path, b"a", b"x, y z", label_separator=",").labels == [["x", "y z"]]
     assert folder_corpus(tmp_path, b"a", b"x, y", label_separator=" ").labels == [["x,", "y"]]
     assert folder_corpus(tmp_path, b"a", b"x, y", known=["x,"]).labels == [["x,", "y"]]
+
+
+def test_a_tsv_may_quote_line_breaks():
+    content = 'text\tlabels\n"Dear Ann,\n\nrain"\ta\n'
+    assert records(content) == [("Dear Ann,\n\nrain", "a", None)]
+    assert records('labels\ttext\na\t"if x:\n\ty"\n') == [("if x:\n\ty", "a", None)]
+    assert records('labels\ttext\na\t"x\ny\tz"\n', format="csv") == [("x\ny\tz", "a", None)]
+
+
+@pytest.mark.parametrize(
+    "content, layout, texts",
+    [
+        ('text\nrain\n""\n\n"a\n\nb"\nfog\n""\n\n', {}, ["rain", "", "", "a\n\nb", "fog", ""]),
+        ("text\r\n\r\nrain\r\n", {}, ["", "rain"]),
+        ("text\r\r\nrain\r\r\nfog\r\r\n", {}, ["rain", "fog"]),
+        ('""\nrain\n\nfog\n', {"text_column": "1"}, ["", "rain", "", "fog"]),
+    ],
+)
+def test_an_empty_text_in_a_table_of_one_column_keeps_its_place(content, layout, texts):
+    assert [text for text, _, _ in records(content, False, **layout)] == texts
+
+
+def test_a_first_record_without_labels_is_no_title():
+    assert len(records("rain,\ngoal,b\nfog,\n", text_column="1", labels_column="2")) == 3
+
+
+@pytest.mark.parametrize("stream", [io.BytesIO, Dribble])
+@pytest.mark.parametrize(
+    "form, content, text",
+    [
+        ("csv", 'id,text\r\n1," rain\r\n\r\nfog "\r\n', " rain\r\n\r\nfog "),
+        ("csv", "id,text\n1,  rain\n", "  rain"),
+        ("csv", 'id, text\n1, " rain, fog"\n', " rain, fog"),
+        ("tsv-unquoted", 'text\tid\n "rain"\t1\n', ' "rain"'),
+        ("jsonl", '{"text": "\\n rain"}', "\n rain"),
+        ("lines", "\ufeff\t rain\r\n", "\t rain"),
+        ("fasttext", "__label__a rain\n", "           rain"),
+    ],
+)
+def test_a_text_to_predict_keeps_every_character_in_its_place(form, content, text, stream):
+    assert [record[0] for record in records(content, False, stream, format=form)] == [text]
+
+
+def test_texts_from_python_keep_their_places_but_a_corpus_is_stripped(tmp_path):
+    assert as_texts([" rain\n", None]) == [" rain\n", ""]
+    read = file_corpus(tmp_path, "in.jsonl", '{"text": " rain ", "labels": "a"}')
+    assert read.digest() == as_corpus([" rain\n"], ["a"]).digest() == Corpus(["rain"], [["a"]]).digest()
+
+
+@pytest.mark.parametrize(
+    "content, layout",
+    [
+        ("Body,labels,title\nand fog,a,Rain\n", {"text_column": ["title", "body"]}),
+        ("and fog,a,Rain\n", {"text_column": ["3", "1"], "labels_column": "2"}),
+        ('{"body": "and fog", "labels": "a", "title": "Rain"}', {"text_column": ["title", "body"], "format": "jsonl"}),
+    ],
+)
+def test_several_text_columns_are_read_in_the_order_given(content, layout):
+    assert records(content, **layout) == [("Rain\nand fog", "a", None)]
+
+
+def test_repeated_options_reach_the_layout():
+    parser = ArgumentParser()
+    add_file_options(parser)
+    options = parser.parse_args(
+        ["--text-column", "b", "--text-column", "a", "--labels-column", "x", "--labels-column", "y"]
+    )
+    assert records("a,b,x,y\none,two,0,1\n", **vars(options)) == [("two\none", ["y"], None)]
+
+
+@pytest.mark.parametrize(
+    "content, layout",
+    [
+        ("id,text,Fine art,sport\n1,a,1,0\n2,b,0,0\n3,c,1,1\n", {}),
+        ("Title,,,\n,text,Fine art,sport\n0,a,1.0,FALSE\n1,b,,FALSE\n2,c,1.0,TRUE\n", {}),
+        ("text,Fine art,sport,new\na,1,0,1\nb,0,0,1\nc,1,1,x\n", {"labels_column": ["fine art", "sport"]}),
+        (
+            '{"text": "a", "Fine art": 1, "sport": false}\n{"sport": 0, "Fine art": null, "text": "b"}\n'
+            '{"text": "c", "Fine art": 1.0, "sport": true}',
+            {"format": "jsonl"},
+        ),
+    ],
+)
+def test_a_column_of_0_and_1_for_each_label(tmp_path, content, layout):
+    expected = Corpus(["a", "b", "c"], [["Fine art"], [], ["Fine art", "sport"]])
+    assert file_corpus(tmp_path, "in.csv", content, **layout) == expected
+
+
+def test_rows_that_repeat_an_id_and_its_text_are_one_document(tmp_path):
+    content = "id,text,labels\n1,rain,a\n2,rain,c\n1,rain,b\n1,goal,d\n,fog,a\n,fog,b\n"
+    expected = Corpus(["rain", "rain", "goal", "fog", "fog"], [["a", "b"], ["c"], ["d"], ["a"], ["b"]])
+    assert file_corpus(tmp_path, "in.csv", content) == expected
+
+
+def test_prodigy_s_answers_are_obeyed(tmp_path):
+    rows = ["rain a accept", "rain b reject", "rain c accept", "goal a reject", "fog a ignore"]
+    content = "\n".join(json.dumps(dict(zip(["text", "label", "answer"], row.split(), strict=True))) for row in rows)
+    assert file_corpus(tmp_path, "in.jsonl", content, labels_column="label") == Corpus(
+        ["rain", "goal"], [["a", "c"], []]
+    )
+    assert file_corpus(tmp_path, "in.jsonl", content, labels_column="answer").labels[-1] == ["ignore"]
+    assert len(records(content, False, format="jsonl")) == 5
+
+
+def test_half_a_character_is_no_part_of_a_word():
+    [(text, _, _)] = records('{"text": "rain\\ud83d \\ude00 fog"}', False, format="jsonl")
+    assert split_words(text, 9, "spaces") == split_words(text, 9) == ["rain", "fog"]

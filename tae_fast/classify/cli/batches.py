@@ -4,10 +4,11 @@ import select
 from collections.abc import Callable
 from io import BufferedIOBase
 
-from tae_fast.classify.data.records import Layout, Record, read_records
+from tae_fast.classify.data.layout import Layout, Record
+from tae_fast.classify.data.records import read_records
 from tae_fast.classify.errors import InputError
-from tae_fast.classify.model import TEXTS_AT_ONCE
 
+TEXTS_AT_ONCE = 4096
 CHARACTERS_AT_ONCE = 1 << 23
 MOMENT = 0.001  # seconds, in which a program that writes without pause fills the pipe again
 

@@ -1,8 +1,9 @@
 """The options that say how a file is read. Each is named as its field of `Layout`."""
 
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from typing import Any
 
-from tae_fast.classify.data.records import FORMATS
+from tae_fast.classify.data.layout import FORMATS
 
 
 def _encoding(name: str) -> str:
@@ -28,16 +29,17 @@ def _delimiter(text: str) -> str:
 def add_file_options(command: ArgumentParser) -> None:
     group = command.add_argument_group("reading files", argument_default=SUPPRESS)
     add, column = group.add_argument, "by name, or by position from 1 where there is no header"
-    add("--format", choices=FORMATS, help="(default: by the file's name)")
+    several: dict[str, Any] = {"action": "append", "metavar": "COLUMN"}
+    add("--format", choices=FORMATS, help="(default: by the file's name, before any .gz)")
     add("--encoding", type=_encoding, metavar="NAME", help="(default: utf-8)")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="between a table's columns (default: as in its header)")
-    add("--text-column", metavar="COLUMN", help=f"{column} (default: text)")
-    add("--labels-column", metavar="COLUMN", help="(default: labels)")
+    add("--text-column", **several, help=f"{column}; repeat it to read several (default: text)")
+    add("--labels-column", **several, help="repeat it for a column of 0 and 1 for each label (default: labels)")
     add("--id-column", metavar="COLUMN", help="(default: id, if there is one)")
     add(
         "--label-separator",
         type=_separator,
         metavar="TEXT",
-        help="between a cell's labels, or none for one label a cell",
+        help="between a cell's labels, or none for one label a cell (default: as in training)",
     )
     add("--keep-label-case", action="store_true", help="tell labels apart that differ only in letter case")

@@ -3,21 +3,28 @@
 import hashlib
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tae_fast.classify.data import labels as labelling
+from tae_fast.classify.data.cells import read_cells, refuse_marks, split
+from tae_fast.classify.data.labels import as_cell, as_flag, is_matrix, is_missing, unify
+from tae_fast.classify.data.layout import PREFIX, Layout, Record
 from tae_fast.classify.data.lines import read_lines
-from tae_fast.classify.data.records import PREFIX, Layout, read_records
+from tae_fast.classify.data.records import read_records
 from tae_fast.classify.errors import InputError, SettingError
+
+# A rule is one of these and a separator. A table's rule says nothing of a folder, where spaces are the default.
+CELLS, LINES = "cells:", "lines:"
+Place = Callable[[int], str]
 
 
 @dataclass(frozen=True)
 class Corpus:
     texts: list[str]
     labels: list[list[str]]  # each document's, sorted, with no repeats
+    rule: str | None = field(default=None, compare=False)  # how the labels were split: later files' `stored_rule`
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -31,34 +38,69 @@ class Corpus:
 
     def without_blanks(self) -> "Corpus":
         """A document with neither text nor labels is an empty row, which only some formats can hold."""
-        kept = [index for index, text in enumerate(self.texts) if text or self.labels[index]]
-        return Corpus([self.texts[index] for index in kept], [self.labels[index] for index in kept])
+        return self._only([index for index, text in enumerate(self.texts) if text or self.labels[index]])
+
+    def _only(self, kept: Sequence[int]) -> "Corpus":
+        return replace(self, texts=[self.texts[at] for at in kept], labels=[self.labels[at] for at in kept])
+
+    def require_known(self, known: Collection[str], name: object) -> None:
+        """For scoring: every score would be 0, which says nothing of the model."""
+        if (labels := self.label_set()).keys().isdisjoint(known):
+            ours, theirs = (", ".join(repr(label[:30]) for label in islice(each, 3)) for each in (labels, known))
+            raise SettingError(
+                f"{name} has no label that the model knows: it has such as {ours}, and the model such as {theirs}; "
+                "check the column and the {}",
+                "label_separator",
+            )
+
+    def require_contrast(self, name: object) -> None:
+        """For training: a model learns a label from the documents that lack it too."""
+        if len(labels := self.label_set()) == 1 and all(self.without_blanks().labels):
+            raise InputError(
+                f"every document in {name} has the one label {next(iter(labels))[:80]!r}, so there is nothing to "
+                "learn; check the column of labels, or add documents without that label"
+            )
+
+
+def _stored(layout: Layout, kind: str) -> str | None:
+    return layout.stored_rule.removeprefix(kind) if layout.stored_rule and layout.stored_rule.startswith(kind) else None
 
 
 def _corpus(
     name: object,
     texts: list[str],
-    cells: Sequence[str | list[str]],
-    place: Callable[[int], str],
+    cells: Sequence[Any],
+    place: Place,
     layout: Layout,
     known: Collection[str],
+    rule: str | None = None,
 ) -> Corpus:
+    """A cell is a string that is still to be split, or a list."""
     if not texts:
         raise InputError(f"{name} holds no document")
     places: dict[str, str] = {}
     for index, cell in enumerate(cells):
         if isinstance(cell, str) and cell.strip() not in places:
             places[cell.strip()] = place(index)
-    lists = labelling.from_cells(places, layout.label_separator, known)
-    documents = [lists[cell.strip()] if isinstance(cell, str) else cell for cell in cells]
-    labels = labelling.unify(documents, known, layout.keep_label_case)
+    if places:
+        lists, separator = read_cells(places, layout.label_separator, _stored(layout, CELLS), known)
+        cells = [lists[cell.strip()] if isinstance(cell, str) else cell for cell in cells]
+        rule = separator and CELLS + separator
+    if is_matrix(cells):
+        raise InputError(
+            f"{name} holds what looks like a matrix of 0 and 1, which does not name them; give a list of each "
+            "document's labels, or a column for each label under its name"
+        )
+    labels = unify(cells, known, layout.keep_label_case)
     if not any(labels):
         raise InputError(f"{name} holds no label")
-    return Corpus(texts, labels)
+    return Corpus(texts, labels, rule or layout.stored_rule)
 
 
-def _files(folder: Path, split: str) -> tuple[Path, Path, Path]:
-    return folder / f"{split}_raw_texts.txt", folder / f"{split}_texts.txt", folder / f"{split}_labels.txt"
+def _files(folder: Path, part: str) -> list[Path]:
+    """The raw texts, the tokenized texts and the labels, each gzipped if it is there only so."""
+    paths = (folder / f"{part}_{kind}.txt" for kind in ("raw_texts", "texts", "labels"))
+    return [packed if not path.exists() and (packed := Path(f"{path}.gz")).exists() else path for path in paths]
 
 
 def has_split(folder: Path, split: str) -> bool:
@@ -72,7 +114,7 @@ def text_file(folder: Path, split: str) -> Path:
     return raw if raw.exists() else tokenized
 
 
-def _read_folder(folder: Path, split: str, layout: Layout, known: Collection[str]) -> Corpus:
+def _read_folder(folder: Path, part: str, layout: Layout, known: Collection[str]) -> Corpus:
     def read(path: Path) -> list[str]:
         with path.open("rb") as stream:
             return [line.strip() for line in read_lines(stream, path, layout.encoding)]
@@ -80,8 +122,9 @@ def _read_folder(folder: Path, split: str, layout: Layout, known: Collection[str
     def place(index: int) -> str:
         return f"{label_path}, line {index + 1}"
 
-    text_path, label_path = text_file(folder, split), _files(folder, split)[2]
-    texts, labels = read(text_path), [labelling.split(line, layout.label_separator or " ") for line in read(label_path)]
+    text_path, label_path = text_file(folder, part), _files(folder, part)[2]
+    separator = layout.label_separator or _stored(layout, LINES)
+    texts, labels = read(text_path), [split(line, separator or " ") for line in read(label_path)]
     if len(texts) != len(labels):
         raise InputError(
             f"{text_path} has {len(texts):,} lines but {label_path} has {len(labels):,}; "
@@ -89,39 +132,56 @@ def _read_folder(folder: Path, split: str, layout: Layout, known: Collection[str
         )
     if not texts:
         raise InputError(f"{text_path} is empty")
-    if not layout.label_separator:
-        labelling.refuse_marks(labels, map(place, range(len(labels))), known)
-    return _corpus(label_path, texts, labels, place, layout, known)
+    if not separator:
+        refuse_marks(labels, map(place, range(len(labels))), known)
+    return _corpus(label_path, texts, labels, place, layout, known, separator and LINES + separator)
 
 
-def read_corpus(path: Path, split: str = "train", layout: Layout | None = None, known: Collection[str] = ()) -> Corpus:
-    """A file, or a folder's "train" or "test" files. `known` is the labels of the model or of the training set."""
-    layout = layout or Layout()
-    if path.is_dir():
-        return _read_folder(path, split, layout, known)
+def _merged(corpus: Corpus, records: Sequence[Record]) -> Corpus:
+    """Rows that repeat an id and its text with other labels are one document. Apart, each would deny the others."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for index, record in enumerate(records):
+        if record.id not in (None, ""):
+            groups.setdefault((str(record.id), corpus.texts[index]), []).append(index)
+    labels, dropped = list(corpus.labels), set()
+    for first, *rest in groups.values():
+        if any(labels[index] != labels[first] for index in rest):
+            labels[first] = sorted({label for index in (first, *rest) for label in labels[index]})
+            dropped.update(rest)
+    return replace(corpus, labels=labels)._only([index for index in range(len(labels)) if index not in dropped])
+
+
+def _read_file(path: Path, layout: Layout, known: Collection[str]) -> Corpus:
+    form = layout.format_of(path)
     with path.open("rb") as stream:
-        if layout.format_of(path) == "lines":
+        if form == "lines":
             raise SettingError(
-                f"cannot tell where the labels are in {path}; save it as .csv, .tsv or .jsonl, or give its {{}} "
-                f"(fasttext for lines with {PREFIX})",
+                f"cannot tell where the labels are in {path}; save it as .csv, .tsv, .jsonl or .parquet, or give its "
+                f"{{}} (fasttext for lines with {PREFIX})",
                 "format",
             )
         records = list(read_records(stream, path, layout, labelled=True))
 
     def place(index: int) -> str:
-        return f"{path}, line {records[index].line}"
+        return f"{path}, {'row' if form == 'parquet' else 'line'} {records[index].line}"
 
     cells: list[Any] = [record.labels for record in records]
-    if layout.format == "fasttext" and layout.label_separator:
-        cells = [[part for label in cell for part in labelling.split(label, layout.label_separator)] for cell in cells]
-    elif layout.format == "fasttext":
-        labelling.refuse_marks(cells, map(place, range(len(cells))), known)
-    return _corpus(path, [record.text for record in records], cells, place, layout, known)
+    rule = None
+    if form == "fasttext" and (separator := layout.label_separator or _stored(layout, LINES)):
+        cells, rule = (
+            [[part for label in cell for part in split(label, separator)] for cell in cells],
+            LINES + separator,
+        )
+    elif form == "fasttext":
+        refuse_marks(cells, map(place, range(len(cells))), known)
+    texts = [record.text.strip() for record in records]
+    return _merged(_corpus(path, texts, cells, place, layout, known, rule), records)
 
 
-def _is_missing(value: object) -> bool:
-    """None, and what pandas puts in an empty cell."""
-    return value is None or (isinstance(value, Real) and value != value) or type(value).__name__ == "NAType"
+def read_corpus(path: Path, split: str = "train", layout: Layout | None = None, known: Collection[str] = ()) -> Corpus:
+    """A file, or a folder's "train" or "test" files. `known` is the labels of the model or of the training set."""
+    layout, known = layout or Layout(), dict.fromkeys(known)
+    return _read_folder(path, split, layout, known) if path.is_dir() else _read_file(path, layout, known)
 
 
 def _column(values: Any, name: str) -> list[Any]:
@@ -137,37 +197,42 @@ def _column(values: Any, name: str) -> list[Any]:
 
 
 def as_texts(texts: Iterable[str]) -> list[str]:
-    """A missing value is an empty document."""
+    """The texts as they are. A missing value is an empty document."""
     column = _column(texts, "texts")
     for index, text in enumerate(column):
-        if not isinstance(text, str) and not _is_missing(text):
+        if not isinstance(text, str) and not is_missing(text):
             raise TypeError(f"texts[{index}] must be a string, not {type(text).__name__}")
-    return [text.strip() if isinstance(text, str) else "" for text in column]
+    return [text if isinstance(text, str) else "" for text in column]
 
 
-def _label(value: object, index: int) -> str:
-    if not isinstance(value, str | Real):
-        raise TypeError(f"labels[{index}] must hold strings or numbers, not {type(value).__name__}")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)  # pandas makes 7 into 7.0
+def _flagged(table: Any) -> list[list[str]]:
+    """Each row's labels, from a DataFrame with a column of 0 and 1 for each."""
+    documents: list[list[str]] = [[] for _ in range(len(table))]
+    for name in table.columns:
+        for labels, value in zip(documents, _column(table[name], f"labels[{name!r}]"), strict=True):
+            if (flag := as_flag(value)) is None:
+                raise InputError(
+                    f"labels[{name!r}] holds {str(value)[:30]!r}; give one column of labels, or a DataFrame with "
+                    "only a column of 0 and 1 for each label"
+                )
+            if flag:
+                labels.append(str(name))
+    return documents
 
 
 def as_corpus(
     texts: Iterable[str], labels: Iterable[Any], layout: Layout | None = None, known: Collection[str] = ()
 ) -> Corpus:
-    """Each item of `labels` is a list of labels, one label, or a string that is split as a table's cell is."""
-    documents, column = as_texts(texts), _column(labels, "labels")
+    """Each item of `labels` is a list of labels, one label, or a string that is split as a table's cell is.
+
+    `labels` may also be a DataFrame with a column of 0 and 1 for each label.
+    """
+    documents = [text.strip() for text in as_texts(texts)]
+    column = _flagged(labels) if hasattr(labels, "columns") else _column(labels, "labels")
     if len(documents) != len(column):
         raise InputError(f"there are {len(documents):,} texts but labels for {len(column):,}")
-    cells: list[str | list[str]] = []
-    for index, cell in enumerate(column):
-        if isinstance(cell, str):
-            cells.append(cell)
-            continue
-        items = cell.tolist() if hasattr(cell, "tolist") else cell
-        items = items if isinstance(items, list | tuple | set | frozenset | range) else [items]
-        cells.append([_label(item, index) for item in items if not _is_missing(item)])
-    if len(set(map(len, cells))) == 1 and len(cells[0]) > 1 and not isinstance(cells[0], str):
-        names = {label for cell in cells for label in cell}
-        if names <= {"0", "1"} or names <= {"True", "False"}:
-            raise InputError("labels looks like a matrix of 0 and 1; give a list of each document's labels")
-    return _corpus("labels", documents, cells, "labels[{}]".format, layout or Layout(), known)
+    cells = list(map(as_cell, column))
+    if None in cells:
+        index = cells.index(None)
+        raise TypeError(f"labels[{index}] must hold strings or numbers, not {repr(column[index])[:80]}")
+    return _corpus("labels", documents, cells, "labels[{}]".format, layout or Layout(), dict.fromkeys(known))

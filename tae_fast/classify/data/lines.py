@@ -1,6 +1,9 @@
 """Bytes to lines of text."""
 
 import codecs
+import gzip
+import re
+import zlib
 from collections.abc import Callable, Iterator
 from io import BufferedIOBase
 
@@ -8,19 +11,25 @@ from tae_fast.classify.errors import InputError, SettingError
 
 LONGEST_RECORD = 1 << 24  # characters; five times as many as "War and Peace" has
 CHUNK = 1 << 20
+_LONE_RETURN = re.compile(r"\r(?!\r?\n)")  # Python's csv on Windows often ends a line with two returns and a newline
 
 
-def too_long(name: object, line: int) -> InputError:
-    return InputError(f"{name}, line {line}: a record may have at most {LONGEST_RECORD:,} characters")
+def too_long(name: object, number: int, unit: str = "line") -> InputError:
+    return InputError(f"{name}, {unit} {number}: a record may have at most {LONGEST_RECORD:,} characters")
 
 
 def _text(stream: BufferedIOBase, name: object, encoding: str, idle: Callable[[], None]) -> Iterator[str]:
     """The text as it arrives. A byte that does not decode comes as a surrogate, so that its line can be named."""
     decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+    if str(name).lower().endswith(".gz"):
+        stream = gzip.GzipFile(fileobj=stream, mode="rb")
     at_start = True
     while True:
         idle()
-        chunk = stream.read1(CHUNK)
+        try:
+            chunk = stream.read1(CHUNK)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InputError(f"{name} is damaged, cut short or not gzipped ({error})") from error
         try:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeError as error:
@@ -42,13 +51,14 @@ def _text(stream: BufferedIOBase, name: object, encoding: str, idle: Callable[[]
 def _split(texts: Iterator[str], any_end: bool) -> Iterator[str]:
     """A line that has grown too long comes unfinished, and ends the reading."""
     unfinished: list[str] = []
-    size, after_return, has_newline = 0, False, False
+    size, held, has_newline = 0, "", False
     for text in texts:
         if not (any_end or has_newline or "\n" in text) and size + len(text) > LONGEST_RECORD:
             any_end, text, unfinished, size = True, "".join([*unfinished, text]), [], 0
-        if any_end and text:
-            text, after_return = text.removeprefix("\n") if after_return else text, text.endswith("\r")
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        if any_end and text:  # returns at the end wait for what follows them
+            text = held + text
+            end = len(text.removesuffix("\r").removesuffix("\r"))
+            text, held = _LONE_RETURN.sub("\n", text)[:end], text[end:]
         *finished, rest = text.split("\n")
         if finished:
             finished[0] = "".join([*unfinished, finished[0]])
@@ -58,8 +68,8 @@ def _split(texts: Iterator[str], any_end: bool) -> Iterator[str]:
         size += len(rest)
         if size > LONGEST_RECORD:
             break
-    if rest := "".join(unfinished):
-        yield from [rest] if has_newline else rest.removesuffix("\r").split("\r")
+    if rest := "".join(unfinished) + held:
+        yield from [rest] if has_newline and not held else rest.removesuffix("\r").split("\r")
 
 
 def read_lines(
@@ -71,7 +81,8 @@ def read_lines(
 ) -> Iterator[str]:
     """The lines without their newlines, each as soon as it has come. `idle` is called before each wait for more.
 
-    A carriage return ends a line with `any_end`, and in a file that has no newline. Elsewhere it is white space.
+    A lone carriage return ends a line with `any_end`, and in a file that has no newline. Elsewhere it is white space,
+    as is one before a newline. A file whose name ends in .gz is unpacked as it is read.
     """
     for number, line in enumerate(_split(_text(stream, name, encoding, idle), any_end), 1):
         if len(line) > LONGEST_RECORD:

@@ -2,96 +2,76 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from io import BufferedIOBase
-from pathlib import Path
-from typing import Any, NamedTuple
 
+from tae_fast.classify.data.columns import Columns
+from tae_fast.classify.data.layout import FORMATS, PREFIX, SUFFIXES, Layout, Record
 from tae_fast.classify.data.lines import read_lines
-from tae_fast.classify.data.tables import DELIMITERS, Column, plain, read_table
+from tae_fast.classify.data.parquet import read_parquet
+from tae_fast.classify.data.tables import read_table
 from tae_fast.classify.errors import InputError, SettingError
 
-FORMATS = "csv", "tsv", "tsv-unquoted", "jsonl", "fasttext", "lines"
-SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-PREFIX = "__label__"
-_FASTTEXT_LABEL = re.compile(rf"(?<!\S){PREFIX}(\S*)")
+__all__ = ["FORMATS", "SUFFIXES", "Layout", "Record", "read_records"]
+
+_FASTTEXT_LABEL = re.compile(rf"{PREFIX}(?<!\S{PREFIX})(\S*)")  # at a word's start; a search for the prefix is quick
 _CELL = r'(?=(.*[,;\t])?"?({})"?([,;\t]|\s*$))'
 _FIRST_LINES = {"jsonl": r'\{.*"text"\s*:', "fasttext": PREFIX, "csv": _CELL.format("text") + _CELL.format("id|labels")}
 _JSON = json.JSONDecoder(parse_float=str, parse_constant=lambda name: None, strict=False)  # an id of 1.10 stays so
 
 
-@dataclass(frozen=True)
-class Layout:
-    """How to read a file. What is None is taken from the file's name or content."""
-
-    format: str | None = None
-    encoding: str = "utf-8"
-    delimiter: str | None = None
-    text_column: str = "text"
-    labels_column: str = "labels"
-    id_column: str | None = None
-    label_separator: str | None = None
-    keep_label_case: bool = False
-
-    def format_of(self, name: object) -> str:
-        return self.format or SUFFIXES.get(Path(str(name)).suffix.lower(), "lines")
-
-
-class Record(NamedTuple):
-    line: int
-    text: str
-    labels: str | list[str] | None = None  # a cell that is still to be split, or a list; None where not asked for
-    id: Any = None
-
-
-def _member(record: dict[str, Any], column: Column, place: str) -> Any:
-    if column.name in record:
-        return record[column.name]
-    matches = [key for key in record if plain(key) == plain(column.name)]
-    if len(matches) > 1:
-        raise InputError(f"{place}: more than one key is named {column.name!r}")
-    if column.required and not matches:
-        keys = ", ".join(repr(key[:30]) for key in list(record)[:12])
-        raise SettingError(f"{place} has no key {column.name!r} among {keys}; give its name as {{}}", column.option)
-    return record[matches[0]] if matches else None
-
-
-def _json_records(lines: Iterator[str], name: object, columns: Sequence[Column], labelled: bool) -> Iterator[Record]:
+def _json_records(lines: Iterator[str], name: object, layout: Layout, labelled: bool) -> Iterator[Record]:
+    where = f"{name}, line"
+    by_keys: dict[tuple[str, ...], Columns] = {}
+    first = None
     for number, line in enumerate(lines, 1):
         if not line or line.isspace():
             continue
-        place = f"{name}, line {number}"
         try:
-            record = _JSON.decode(line)
+            values = _JSON.decode(line)
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise InputError(f"{place}: not JSON ({cause}); JSONL has one whole object on each line") from error
-        if not isinstance(record, dict):
-            raise InputError(f"{place}: not a JSON object; JSONL has one on each line")
-        text, identifier = _member(record, columns[0], place), _member(record, columns[2], place)
-        if isinstance(text, list | dict | bool):
-            raise InputError(f"{place}: {columns[0].name!r} must be a string")
-        labels = _member(record, columns[1], place) if labelled else None
-        if labelled and not isinstance(labels, str):
-            labels = [label for label in (labels if isinstance(labels, list) else [labels]) if label is not None]
-            if any(isinstance(label, list | dict) for label in labels):
-                raise InputError(f"{place}: {columns[1].name!r} must be a list of strings")
-            labels = list(map(str, labels))
-        yield Record(number, "" if text is None else str(text).strip(), labels, identifier)
+            raise InputError(
+                f"{where} {number}: not JSON ({cause}); JSONL has one whole object on each line"
+            ) from error
+        if not isinstance(values, dict):
+            raise InputError(f"{where} {number}: not a JSON object; JSONL has one on each line")
+        if not (columns := by_keys.get(keys := tuple(values))):
+            columns = Columns.named(keys, layout, labelled, f"{where} {number}", "key")
+            first = first or columns
+            if columns.unless_flags and not first.unless_flags:  # this line has lost the key that the first had
+                raise columns.unless_flags
+            if len(by_keys) < 100:
+                by_keys[keys] = columns
+        record = columns.record(list(values.values()), number, where)
+        # Prodigy saves a line for each question about a text, with the label asked about and the annotator's answer.
+        answer = values.get("answer")
+        if labelled and answer in ("accept", "reject", "ignore") and keys.index("answer") not in columns.labels:
+            if answer == "ignore":
+                continue
+            record = Record(number, record.text, record.labels if answer == "accept" else [], id="Prodigy")
+        yield record
+
+
+def _fasttext_records(lines: Iterator[str], labelled: bool) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if not labelled:  # spaces stand for the labels, so that a place in the text is a place in the line
+            yield Record(number, _FASTTEXT_LABEL.sub(lambda label: " " * len(label[0]), line.removesuffix("\r")))
+        elif line.strip():
+            parts = _FASTTEXT_LABEL.split(line)  # text, label, text, ...
+            yield Record(number, " ".join(filter(None, map(str.strip, parts[::2]))), parts[1::2])
 
 
 def _plain_records(lines: Iterator[str], name: object, layout: Layout) -> Iterator[Record]:
     """Any text reads as lines, so a table whose name does not tell would get an answer for each of its lines."""
-    for option in "delimiter", "text_column", "id_column":
-        if getattr(layout, option) != getattr(Layout, option):
-            raise SettingError(f"{name} is read as plain lines, so {{}} needs {{}} csv, tsv or jsonl", option, "format")
+    for option in filter(layout.changes, ("delimiter", "text_column", "id_column")):
+        raise SettingError(f"{name} is read as plain lines, so {{}} needs {{}} csv, tsv or jsonl", option, "format")
     for number, line in enumerate(lines, 1):
         if number == 1 and not layout.format:
             for form, sign in _FIRST_LINES.items():
                 if re.match(sign, line[:4096], re.IGNORECASE):
                     raise SettingError(f"{name} looks like {form}; give {{}} {form}, or lines if it is not", "format")
-        yield Record(number, line.strip())
+        yield Record(number, line.removesuffix("\r"))
 
 
 def read_records(
@@ -99,22 +79,11 @@ def read_records(
 ) -> Iterator[Record]:
     """Each record as soon as it has come. `idle` is called before each wait for more."""
     form = layout.format_of(name)
+    if form == "parquet":
+        return read_parquet(stream, name, layout, labelled)
     lines = read_lines(stream, name, layout.encoding, form not in ("lines", "fasttext"), idle)
-    columns = [
-        Column("text_column", layout.text_column, True),
-        Column("labels_column", layout.labels_column, labelled),
-        Column("id_column", layout.id_column or "id", layout.id_column is not None),
-    ]
     if form == "lines":
-        yield from _plain_records(lines, name, layout)
-    elif form == "fasttext":
-        for number, line in enumerate(lines, 1):
-            parts = _FASTTEXT_LABEL.split(line)  # text, label, text, ...
-            if line.strip() or not labelled:
-                yield Record(number, " ".join(filter(None, map(str.strip, parts[::2]))), parts[1::2])
-    elif form == "jsonl":
-        yield from _json_records(lines, name, columns, labelled)
-    else:
-        delimiters = layout.delimiter or (DELIMITERS if form == "csv" else "\t,;")
-        for number, (text, labels, identifier) in read_table(lines, name, columns, delimiters, form != "tsv-unquoted"):
-            yield Record(number, text or "", labels, identifier)
+        return _plain_records(lines, name, layout)
+    if form == "fasttext":
+        return _fasttext_records(lines, labelled)
+    return (_json_records if form == "jsonl" else read_table)(lines, name, layout, labelled)

@@ -3,10 +3,11 @@
 import csv
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tae_fast.classify.data.columns import Columns, absent, plain
+from tae_fast.classify.data.layout import Layout, Record
 from tae_fast.classify.data.lines import LONGEST_RECORD, too_long
-from tae_fast.classify.data.words import normalize
 from tae_fast.classify.errors import InputError, SettingError
 
 DELIMITERS = ",;\t|"
@@ -14,15 +15,11 @@ ONE_COLUMN = "\x1f"  # a delimiter that no text holds
 HEAD = 30  # the lines in which to look for the header, or from which to judge the delimiter
 
 
-class Column(NamedTuple):
-    option: str  # the option that names it
-    name: str  # or its position, from 1
-    required: bool
-
-
-def plain(name: str) -> str:
-    """What column names are compared by."""
-    return " ".join(normalize(name).split())
+class Row(NamedTuple):
+    line: int  # its first
+    cells: list[str]  # stripped
+    padded: list[str]  # the same as the reader gave them
+    source: list[str]  # its lines
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -38,9 +35,12 @@ def _glance(lines: Iterable[str], delimiter: str) -> list[list[str]]:
 
 
 def _find_header(
-    lines: Iterator[str], name: object, columns: Sequence[Column], delimiters: str
+    lines: Iterator[str], name: object, layout: Layout, wanted: Sequence[tuple[str, str]], delimiters: str
 ) -> tuple[int, str, str] | None:
     """The number of lines above the header, its line and its delimiter. None for an empty file."""
+    required = {plain(column) for _, column in wanted}
+    expected = {*required, "labels", "id"}
+    replaceable = set() if layout.changes("labels_column") else {"labels"}  # by two or more columns of 0 and 1
     widest: list[str] = []
     above = 0  # the values in the line before
     for skipped, line in enumerate(islice(lines, HEAD)):
@@ -48,9 +48,9 @@ def _find_header(
         readings.sort(key=lambda reading: -len(reading[0]))
         for row, delimiter in readings:
             names = set(map(plain, row)) - {""}
-            found = [column for column in columns if plain(column.name) in names]
+            complete = required <= names or (required - replaceable <= names and len(names) > len(required))
             # A lone match under a full row is a value that happens to be spelled like the column.
-            if all(column in found for column in columns if column.required) and (len(found) > 1 or above < len(names)):
+            if complete and (len(expected & names) > 1 or above < len(names)):
                 return skipped, line, delimiter if len(row) > 1 else ONE_COLUMN
         values = [cell.strip() for cell in readings[0][0] if cell.strip()] if readings else []
         above = len(values)
@@ -58,14 +58,8 @@ def _find_header(
             widest = values
     if not widest:
         return None
-    required = [column for column in columns if column.required]
-    missing = next((column for column in required if plain(column.name) not in map(plain, widest)), required[0])
-    shown = ", ".join(repr(cell[:30]) for cell in widest[:12])
-    raise SettingError(
-        f"{name} has no column {missing.name!r} among {shown}; "
-        "give its name as {}, or its position if the file has no header",
-        missing.option,
-    )
+    option, column = next((pair for pair in wanted if plain(pair[1]) not in map(plain, widest)), wanted[0])
+    raise absent(name, column, widest, option, "column", " (or its position, if the file has no header)")
 
 
 def _find_delimiter(head: list[str], name: object, delimiters: str, width: int) -> str:
@@ -81,11 +75,20 @@ def _find_delimiter(head: list[str], name: object, delimiters: str, width: int) 
     return "\t" if "\t" in even else even[0] if even else delimiters[0]
 
 
-def _rows(
-    lines: Iterable[str], name: object, done: int, delimiter: str, quoted: bool
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with the number of its first line. `done` lines precede `lines`."""
-    start, size = done + 1, 0
+def _are_rows(source: Sequence[str], width: int) -> bool:
+    """Whether each line of a row could be a whole row of a TSV. Indented lines of a text could not."""
+    lines = [line for line in source if line.strip()]
+    return all(line.count("\t") == width - 1 for line in lines) and any(line[0] != "\t" for line in lines[1:])
+
+
+def _quoting(layout: Layout) -> Any:
+    return csv.QUOTE_NONE if layout.format == "tsv-unquoted" else csv.QUOTE_MINIMAL
+
+
+def _rows(lines: Iterable[str], name: object, done: int, delimiter: str, layout: Layout) -> Iterator[Row]:
+    """The rows from the first that is not empty. `done` lines precede `lines`."""
+    start, size, width = done + 1, 0, 0
+    source: list[str] = []
 
     def limited() -> Iterator[str]:
         nonlocal size
@@ -93,15 +96,23 @@ def _rows(
             size += len(line) + 1
             if size > LONGEST_RECORD:
                 raise InputError(f"{too_long(name, start)}; is a quote left open there?")
-            yield line + "\n"
+            source.append(line + "\n")
+            yield source[-1]
 
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(limited(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+    reader = csv.reader(limited(), delimiter=delimiter, quoting=_quoting(layout), skipinitialspace=True, strict=True)
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield start, cells
-            start, size = done + reader.line_num + 1, 0
+            cells = [cell.strip() for cell in row]
+            width = width or (len(cells) if any(cells) else 0)
+            if len(source) > 1 < width and delimiter == "\t" and layout.format != "csv" and _are_rows(source, width):
+                raise SettingError(
+                    f"{name}, line {start}: quotes make one cell of {len(source):,} lines that look like rows; "
+                    "give {} tsv-unquoted if quotes are plain text here, or csv if they do enclose cells",
+                    "format",
+                )
+            if width:
+                yield Row(start, cells, row, source)
+            start, size, source = done + reader.line_num + 1, 0, []
     except csv.Error as error:
         message = f"{name}, line {start}: a cell opens with a quote and does not end with one ({error})"
         if delimiter == "\t":
@@ -109,58 +120,94 @@ def _rows(
         raise InputError(message) from error
 
 
-def _position(header: list[str], column: Column, place: str) -> int | None:
-    matches = [index for index, cell in enumerate(header) if plain(cell) == plain(column.name)]
-    if len(matches) > 1:
-        matches = [index for index in matches if header[index] == column.name]
-        if len(matches) != 1:
-            raise InputError(f"{place}: more than one column is named {column.name!r}")
-    if column.required and not matches:
-        raise SettingError(f"{place}: there is no column {column.name!r}; check {{}}", column.option)
-    return matches[0] if matches else None
+def _as_written(row: Row, positions: Sequence[int], delimiter: str, layout: Layout) -> list[str]:
+    """The cells, with the white space around those at `positions`."""
+    cells = list(row.cells)
+    for at in positions:
+        cells[at] = row.padded[at]
+        if " " + cells[at][:20] in "".join(row.source):  # the reader skips spaces, so that a quote may follow them
+            whole = next(csv.reader(row.source, delimiter=delimiter, quoting=_quoting(layout)))
+            if len(whole) == len(cells) and whole[at].lstrip(" ") == cells[at]:
+                cells[at] = whole[at]
+    return cells
 
 
-def read_table(
-    lines: Iterator[str], name: object, columns: Sequence[Column], delimiters: str = DELIMITERS, quoted: bool = True
-) -> Iterator[tuple[int, list[str | None]]]:
-    """For each row, its line and its cells in `columns`. A column that is absent and not required gives None."""
+def _below_title(first: Row, rows: Iterator[Row], name: object, columns: Columns) -> Iterator[Row]:
+    """With no header to go by, a title is a lone cell above rows that all have more."""
+    head = [first, *islice(rows, HEAD if _filled(first.cells) == 1 < len(first.cells) else 0)]
+    sizes = [_filled(row.cells) for row in head]
+    top = sizes.index(max(sizes))
+    if top and 1 not in sizes[top:]:
+        if 0 in sizes[:top]:
+            top = max(index for index in range(top) if not sizes[index]) + 1
+        elif not columns.labels or any(at < max(sizes[:top]) for at in columns.texts):
+            raise InputError(
+                f"{name}, line {first.line}: cannot tell whether {first.cells[0][:80]!r} is a title or a record; "
+                "put an empty row below a title, or else give the table a header"
+            )
+        head = head[top:]
+    return chain(head, rows)
+
+
+def _numbered(first: Row, name: object, wanted: Sequence[tuple[str, str]]) -> Columns:
+    positions: dict[str, list[int]] = {"text_column": [], "labels_column": [], "id_column": []}
+    for option, column in wanted:
+        if not 1 <= int(column) <= len(first.cells):
+            template = f"{name}, line {first.line} has columns 1 to {len(first.cells)}, but {{}} is {column}"
+            raise SettingError(template, option)
+        positions[option].append(int(column) - 1)
+    texts, labels, identifier = positions.values()
+    if len(labels) > 1:
+        raise SettingError("columns of 0 and 1 need a header, which names the labels; give {} names", "labels_column")
+    return Columns(first.cells, texts, labels, identifier[0] if identifier else None)
+
+
+def read_table(lines: Iterator[str], name: object, layout: Layout, labelled: bool) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     lines = (line.replace("\0", " ") for line in lines)  # before Python 3.11, csv refuses a NUL
-    numbered = [column for column in columns if column.name.isdecimal()]
-    if numbered:
-        if named := [column for column in columns if column.required and column not in numbered]:
+    if labelled:  # the kind of line end must not change a corpus
+        lines = (line.removesuffix("\r").replace("\r", "\n") for line in lines)
+    delimiters = layout.delimiter or (DELIMITERS if layout.format_of(name) == "csv" else "\t,;")
+    options = ["text_column", *["labels_column"] * labelled, "id_column"]
+    wanted = [(option, column) for option in options for column in layout.names(option)]
+    if numbered := [option for option, column in wanted if column.isdecimal()]:
+        if named := [option for option, column in wanted if not column.isdecimal()]:
             template = "{} is a position, so the file has no header and {} must be a position too"
-            raise SettingError(template, numbered[0].option, named[0].option)
+            raise SettingError(template, numbered[0], named[0])
         head = list(islice(lines, HEAD if len(delimiters) > 1 else 0))
-        last = max(int(column.name) for column in numbered)
-        rows = _rows(chain(head, lines), name, 0, _find_delimiter(head, name, delimiters, last), quoted)
-    elif found := _find_header(lines, name, columns, delimiters):
-        skipped, line, delimiter = found
-        rows = _rows(chain([line], lines), name, skipped, delimiter, quoted)
+        least = max(int(column) for _, column in wanted)
+        skipped, delimiter = 0, _find_delimiter(head, name, delimiters, least)
+    elif found := _find_header(lines, name, layout, wanted, delimiters):
+        skipped, head, delimiter, least = found[0], [found[1]], found[2], 0
+    elif next(_rows(lines, name, HEAD, delimiters[0], layout), None):
+        raise InputError(f"{name} has no header in its first {HEAD} lines")
     else:
-        rows = _rows(lines, name, HEAD, delimiters[0], quoted)
-        if next(rows, None):
-            raise InputError(f"{name} has no header in its first {HEAD} lines")
-    top, first = next(rows, (0, []))
-    if not first:
+        return
+    rows = _rows(chain(head, lines), name, skipped, delimiter, layout)
+    if not (first := next(rows, None)):
         return
     if numbered:
-        positions = [int(column.name) - 1 if column in numbered else None for column in columns]
-        for column in numbered:
-            if not 1 <= int(column.name) <= len(first):
-                template = f"{name}, line {top} has columns 1 to {len(first)}, but {{}} is {column.name}"
-                raise SettingError(template, column.option)
-        width = max(_filled(first), last)
-        header = first if plain(first[int(numbered[0].name) - 1]) == "text" else None
-        rows = chain([(top, first)], rows)
+        columns = _numbered(first, name, wanted)
+        first = next(rows := _below_title(first, rows, name, columns))
+        header = first.cells if plain("".join(first.cells[columns.texts[0] :][:1])) == "text" else None
+        rows = chain([] if header else [first], rows)
     else:
-        positions = [_position(first, column, f"{name}, line {top}") for column in columns]
-        width, header = _filled(first), first if len(first) > 1 else None
-    for number, row in rows:
-        if len(row) < width or (len(row) > len(first) and any(row[width:])):
+        columns = Columns.named(first.cells, layout, labelled, f"{name}, line {first.line}")
+        header = first.cells
+    width, where = max(_filled(first.cells), least), f"{name}, line"
+    alone = not labelled and (width if header else len(first.cells)) == 1
+    last = first.line if header else 0  # the last line of the last record
+    for row in rows:
+        if not any(row.cells) and not (alone and '"' in row.source[0]):
+            continue
+        if alone:  # an empty line between records is an empty text, or the answers after it would shift
+            yield from (Record(number, "") for number in range(last + 1, row.line))
+            last = row.line + len(row.source) - 1
+        if len(row.cells) < width or (len(row.cells) > len(first.cells) and any(row.cells[width:])):
             raise InputError(
-                f"{name}, line {number}: expected {len(first)} cells, as on line {top}, not {len(row)}; "
-                "a cell that holds the delimiter or a line break needs quotes"
+                f"{where} {row.line}: expected {len(first.cells)} cells, as on line {first.line}, "
+                f"not {len(row.cells)}; a cell that holds the delimiter or a line break needs quotes"
             )
-        if row != header:  # joined files repeat it
-            yield number, [None if position is None else row[position] for position in positions]
+        if alone or row.cells != header:  # joined files repeat it
+            cells = row.cells if labelled else _as_written(row, columns.texts, delimiter, layout)
+            yield columns.record(cells, row.line, where)

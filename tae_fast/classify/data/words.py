@@ -37,6 +37,7 @@ def normalize(text: str, rules: str = "standard") -> str:
     """The spelling in which all the ways of writing a word meet."""
     if rules == "version-1" or text.isascii():
         return compose(text).lower()
+    text = text.encode(errors="ignore").decode()  # half a character, as a cut emoji leaves, could not be saved
     folded = compose(INVISIBLE.sub("", text), "NFKD").casefold().replace("\N{LATIN SMALL LETTER DOTLESS I}", "i")
     return compose(_CASE_MARKS.sub("", folded))
 

@@ -1,0 +1,122 @@
+"""Gzipped files and Parquet."""
+
+import gzip
+import io
+import sys
+
+import pytest
+
+from classify.paths import TINY
+from classify.reading import file_corpus
+from tae_fast.classify.data import lines, parquet
+from tae_fast.classify.data.corpus import Corpus, has_split, read_corpus, text_file
+from tae_fast.classify.data.records import Layout, read_records
+from tae_fast.classify.errors import InputError
+
+EXPECTED = Corpus(["rain é", "a goal"], [["a", "b"], ["c"]])
+TABLE = "text,labels\nrain é,a|b\na goal,c\n"
+PACKED = gzip.compress(TABLE.encode(), mtime=0)
+
+
+def as_parquet(columns, **options):
+    pyarrow, stream = pytest.importorskip("pyarrow"), io.BytesIO()
+    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.table(columns), stream, **options)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    "name, content, layout",
+    [
+        ("a.csv.gz", TABLE, {}),
+        ("A.TSV.GZ", TABLE.replace(",", "\t"), {"encoding": "utf-16"}),
+        ("a.jsonl.gz", '{"text": "rain é", "labels": ["a", "b"]}\n{"text": "a goal", "labels": "c"}', {}),
+        ("a.gz", "__label__a __label__b rain é\n__label__c a goal", {"format": "fasttext"}),
+    ],
+)
+def test_a_gzipped_file_reads_like_a_plain_one(tmp_path, name, content, layout):
+    content = content.encode(layout.get("encoding", "utf-8"))
+    joined = gzip.compress(content[:21]) + gzip.compress(content[21:])
+    assert file_corpus(tmp_path, name, joined, **layout) == EXPECTED
+
+
+def test_a_gzipped_corpus_folder(tmp_path):
+    for path in TINY.glob("*.txt"):
+        (tmp_path / f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    assert has_split(tmp_path, "test")
+    assert text_file(tmp_path, "test").name == "test_raw_texts.txt.gz"
+    assert read_corpus(tmp_path) == read_corpus(TINY)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [PACKED[:-12], PACKED[:-8] + bytes(8), PACKED[:10] + b"\xff" + PACKED[11:], TABLE],
+    ids=["cut", "checksum", "stream", "plain"],
+)
+def test_a_damaged_gzip_is_named(tmp_path, content):
+    with pytest.raises(InputError, match=r"a\.csv\.gz is damaged, cut short or not gzipped"):
+        file_corpus(tmp_path, "a.csv.gz", content)
+
+
+def test_a_gzipped_record_is_refused_at_the_limit_and_not_unpacked():
+    stream = io.BytesIO(gzip.compress(b"x" * lines.LONGEST_RECORD) * 200)
+    with pytest.raises(InputError, match="at most 16,777,216 characters"):
+        list(read_records(stream, "a.jsonl.gz", Layout(), False))
+    assert stream.tell() < len(stream.getvalue()) / 10
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"Labels": [["b", "a"], ["c", None]], "other": [{"x": 1}, None]},
+        {"labels": ["a|b", "c"]},
+        {"a": [1, 0], "b": [True, None], "c": [0.0, 1.0], "__index_level_0__": [4, 9]},
+    ],
+)
+def test_parquet_reads_like_a_table(tmp_path, labels):
+    content = as_parquet({"text": EXPECTED.texts, **labels}, row_group_size=1)
+    assert file_corpus(tmp_path, "a.parquet", content) == EXPECTED
+
+
+def test_parquet_is_streamed_with_its_ids():
+    class Counting(io.BytesIO):
+        count = 0
+
+        def read(self, size):
+            self.count += size
+            return super().read(size)
+
+    texts = [None] + [f" {number} " * 200 for number in range(1, 2000)]
+    content = as_parquet({"id": range(2000), "text": texts}, row_group_size=100, compression="none")
+    found = read_records(stream := Counting(content), "a.parquet", Layout(), False)
+    assert next(found) == (1, "", None, 0)
+    assert 0 < stream.count < len(content) / 3
+    assert [record.text for record in found] == texts[1:]
+
+
+@pytest.mark.parametrize(
+    "columns, message",
+    [
+        ({"body": ["a"], "labels": ["x"]}, "no column 'text' among 'body', 'labels'"),
+        ({"text": [b"a"], "labels": ["x"]}, "row 1: 'text' must be a string"),
+        ({"text": ["a"], "labels": [{"x": 1}]}, "row 1: 'labels' must be a list of strings"),
+        ({"text": ["a", "b"], "labels": ["x", "x y"]}, "row 2: cannot tell"),
+        ({"text": ["a", "b" * 101], "labels": ["x", "y"]}, "row 2: a record may have at most"),
+    ],
+)
+def test_a_bad_parquet_table_is_named_with_the_cause(tmp_path, monkeypatch, columns, message):
+    monkeypatch.setattr(parquet, "LONGEST_RECORD", 100)
+    with pytest.raises(InputError, match=message):
+        file_corpus(tmp_path, "a.parquet", as_parquet(columns))
+
+
+def test_damaged_parquet_is_named(tmp_path):
+    whole = as_parquet({"text": ["rain"], "labels": ["a"]}, compression="none", write_page_checksum=True)
+    for content in b"", TABLE, whole[:-9], whole.replace(b"rain", b"ruin", 1), whole[:4] + bytes(20) + whole[24:]:
+        with pytest.raises(InputError, match=r"a\.parquet is damaged, cut short or not Parquet"):
+            file_corpus(tmp_path, "a.parquet", content)
+
+
+def test_parquet_names_its_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(InputError, match="`parquet` extra"):
+        file_corpus(tmp_path, "a.parquet", b"PAR1")
