@@ -115,7 +115,11 @@ def test_tables_that_need_no_quotes():
         ('text\tlabels\n"Rain\ta\ngoal\tb\n\nfell 5"\tc\n', {}, "line 2: .* 4 lines that look like rows.*tsv-unquoted"),
         ('labels\ttext\na\t"Rain\nc\tfell 5"\n', {}, "line 2: .* 2 lines that look like rows"),
         ("My texts,\nrain,a\ngoal,b\n", {"text_column": "1", "labels_column": "2"}, "line 1: .* a title or a record"),
-        ("text,a,b,date\nrain,1,0,today\n", {}, "no column 'labels' among 'text', 'a', .*once for each label"),
+        (
+            "text,a,b,date\nrain,1,0,today\n",
+            {},
+            "line 2: 'date' holds 'today'.*no column 'labels' .*once for each label",
+        ),
         ("text,label,is_test\nrain,1,0\n", {}, "no column 'labels'"),
         ("text,a,b\nrain,1,0\nfog,-1,-1\n", {"labels_column": ["a", "b"]}, "line 3: 'a' holds '-1'"),
         ("rain,1,0\n", {"text_column": "1", "labels_column": ["2", "3"]}, "need a header"),
@@ -315,7 +319,8 @@ def test_a_column_of_0_and_1_for_each_label(tmp_path, content, layout):
 def test_rows_that_repeat_an_id_and_its_text_are_one_document(tmp_path):
     content = "id,text,labels\n1,rain,a\n2,rain,c\n1,rain,b\n1,goal,d\n,fog,a\n,fog,b\n"
     expected = Corpus(["rain", "rain", "goal", "fog", "fog"], [["a", "b"], ["c"], ["d"], ["a"], ["b"]])
-    assert file_corpus(tmp_path, "in.csv", content) == expected
+    assert (corpus := file_corpus(tmp_path, "in.csv", content)) == expected
+    assert corpus.unmerged.labels == [[label] for label in "acbdab"]
 
 
 def test_prodigy_s_answers_are_obeyed(tmp_path):

@@ -80,8 +80,7 @@ class Columns:
     def _is_set(self, value: object, at: int, number: int, where: str) -> bool:
         if (flag := as_flag(value)) is not None:
             return flag
-        raise self.unless_flags or SettingError(
-            f"{where} {number}: {self.names[at]!r} holds {str(value)[:30]!r}; "
-            "where {} is given more than once, each names a label's column of 0 and 1",
-            "labels_column",
-        )
+        cause = f"{where} {number}: {self.names[at]!r} holds {str(value)[:30]!r}, not 0 or 1"
+        if self.unless_flags:
+            raise SettingError(f"{cause}, and {self.unless_flags.args[0]}", "labels_column")
+        raise SettingError(f"{cause}; each of several {{}} names the column of one label", "labels_column")

@@ -25,6 +25,8 @@ class Corpus:
     texts: list[str]
     labels: list[list[str]]  # each document's, sorted, with no repeats
     rule: str | None = field(default=None, compare=False)  # how the labels were split: later files' `stored_rule`
+    # If rows were merged into documents: the rows, on which a run of release 0.2.0 was trained and must resume.
+    unmerged: "Corpus | None" = field(default=None, compare=False)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -148,7 +150,8 @@ def _merged(corpus: Corpus, records: Sequence[Record]) -> Corpus:
         if any(labels[index] != labels[first] for index in rest):
             labels[first] = sorted({label for index in (first, *rest) for label in labels[index]})
             dropped.update(rest)
-    return replace(corpus, labels=labels)._only([index for index in range(len(labels)) if index not in dropped])
+    kept = [index for index in range(len(labels)) if index not in dropped]
+    return replace(corpus, labels=labels, unmerged=corpus)._only(kept) if dropped else corpus
 
 
 def _read_file(path: Path, layout: Layout, known: Collection[str]) -> Corpus:
