@@ -20,9 +20,9 @@ __all__ = ["TextClassifier"]
 
 _SCORED_AT_ONCE = 1024  # texts
 _COLLECTION = list | tuple | set | frozenset | np.ndarray
-# What `fit` would tidy in a label: no character at all, odd white space, an invisible character, the zeros of "2.0".
+# What `fit` would tidy in a label: no character at all, odd white space, an invisible character, the end of "2.0".
 # A leading quotation mark is kept for the spellings that `_name` makes.
-_UNTIDY = regex.compile(r"""^$|^[ '"]| $|  |[^\S ]|[\p{C}\p{Default_Ignorable_Code_Point}]|^[-+]?\d+\.0*$""")
+_UNTIDY = regex.compile(r"""^$|^[ '"]| $|  |[^\S ]|[\p{C}\p{Default_Ignorable_Code_Point}]|^-?\d+\.0$""")
 
 
 def _defaults() -> dict[str, Any]:
