@@ -111,7 +111,8 @@ def read_cells(
     lists = {cell: split(cell, separator or WHOLE) for cell in places}
     if given == WHOLE:
         return lists, given
-    new = [cell for cell in places if not all(label in known for label in lists[cell])]  # the others are settled
+    settled = set(map(str.casefold, known))
+    new = [cell for cell in places if not settled.issuperset(map(str.casefold, lists[cell]))]
     wrapped = set(filter(_WRAPPED.fullmatch, new))
     literals = _literals(wrapped)
     rest = {cell: places[cell] for cell in new if cell not in literals}
