@@ -34,7 +34,7 @@ def test_half_types(race, workload, monkeypatch, device, mode):
 
         def without_units():
             with monkeypatch.context() as patch:
-                patch.setattr("tae_fast._cpu.multiplies_bfloat16", lambda: False)
+                patch.setattr("tae_fast.products.multiplies_bfloat16", lambda: False)
                 calls["bfloat16"]()
 
         calls["bfloat16, its units unused"] = without_units

@@ -6,8 +6,11 @@ from torch.autograd import forward_ad
 
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None), bool, int, str])
 
+
 # These have no public counterpart.
-assert_on_device = torch._assert_async  # raises on the CPU; on a GPU, a device-side assert that needs no sync
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Raises on the CPU. On CUDA it is a device-side assert, which needs no sync. MPS has none before torch 2.13."""
+    torch._assert_async(condition.cpu() if condition.device.type == "mps" else condition, message)
 
 
 def inside_transform() -> bool:

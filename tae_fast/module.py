@@ -132,7 +132,7 @@ class TAE(LateStart):
 
         Args:
             hidden: padded states, [B, L, D]; a jagged nested tensor, [B, j, D]; or with `offsets`, rows, [R, D].
-            mask: [B, L], True or positive at real tokens: the opposite of torch's `key_padding_mask`.
+            mask: [B, L], True or 1 at real tokens: the opposite of torch's `key_padding_mask`.
             offsets: [B + 1]. Document b has the tokens from `offsets[b]` up to `offsets[b + 1]`.
             index: [T]. Token t's state is `hidden[index[t]]`, and each row is scored once. By default it is row t.
             max_length: the longest document's length, as a hint for a GPU's launch. No value gives a wrong result.

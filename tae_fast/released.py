@@ -112,7 +112,7 @@ class TAE(nn.Module):
         }
 
     def forward(self, inputs: Tensor, masks: Tensor | None = None) -> Tensor:
-        """Pools `inputs`, [B, L, D], into [B, D]. `masks`, [B, L], is True or positive at real tokens."""
+        """Pools `inputs`, [B, L, D], into [B, D]. `masks`, [B, L], is True or 1 at real tokens."""
         return tae(inputs, masks, **self._weights(), gate="feature", backend=self.backend)
 
     def attention(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Attention:

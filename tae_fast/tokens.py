@@ -12,8 +12,8 @@ from torch import Tensor
 from tae_fast import internals
 
 BAD_MASK = (
-    "mask holds a negative or NaN value, as an additive mask does. "
-    "TAE takes True or 1 at real tokens and 0 at padding: for an additive mask, pass `mask == 0`."
+    "mask holds a negative or NaN value, as an additive mask does, or a fraction. TAE takes True or 1 at real tokens "
+    "and 0 at padding. For an additive mask, pass `mask == 0`. To weigh tokens, pass `score_bias=weights.log()`."
 )
 BAD_START = "offsets must start at 0. They are the B + 1 boundaries of B documents, not their lengths or their ends."
 BAD_ORDER = "offsets must never fall. They are the B + 1 boundaries of B documents, not their lengths."
@@ -99,7 +99,7 @@ def unnest(nested: Any) -> tuple[Tensor, Tensor, Tensor | None]:
 
 
 def real_tokens(mask: Tensor, as_op: bool) -> Tensor:
-    """The mask as booleans. Refuses negative and NaN values, on an accelerator by a device-side assert.
+    """The mask as booleans. Refuses all but 0, and 1 or more; on a GPU by a device-side assert.
 
     As an op of ours, the check is safe from a tracer that would drop it, and from `vmap`, which has no rule for it.
     """
@@ -111,8 +111,9 @@ def real_tokens(mask: Tensor, as_op: bool) -> Tensor:
 
 
 def _checked(mask: Tensor) -> Tensor:
-    internals.assert_on_device((mask >= 0).all(), BAD_MASK)
-    return mask > 0
+    real = mask >= 1
+    internals.assert_on_device((mask == 0).logical_or_(real).all(), BAD_MASK)
+    return real
 
 
 _library = torch.library.Library("tae_fast", "FRAGMENT")

@@ -194,7 +194,6 @@ PYBIND11_MODULE(_cpu, module) {
         return new Work(kernels_for(instruction_set), sizes, tokens);
       }))
       .def_property_readonly("slots", [](const Work& work) { return work.valid ? work.batch.slots : -1; })
-      .def("slots_before", &Work::slots_before)
       .def("chunk_end", &Work::chunk_end)
       .def("gather", by_keyword(&Work::gather))
       .def("encode", by_keyword(&Work::encode))

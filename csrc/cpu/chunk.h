@@ -12,10 +12,15 @@ TAE_INLINE S* keys_of(const Chunk& chunk, Index slot) {
   return static_cast<S*>(chunk.keys) + (slot - chunk.begin) * columns_of(chunk);
 }
 
-// The chunk's columns in a slot's row of `kept`.
+// With per-topic weights: the chunk's columns in a slot's row of `kept`.
+template <class S>
+TAE_INLINE S* tanh_of(const Batch& batch, const Chunk& chunk, Index slot) {
+  return static_cast<S*>(chunk.kept) + ((slot - chunk.begin) * batch.topics + chunk.first_topic) * chunk.attention_dim;
+}
+
+// With shared weights: a slot's row of `kept`, and the copies to and from it.
 TAE_INLINE char* kept_of(const Batch& batch, const Chunk& chunk, Index slot) {
-  const Index row = row_of(batch, slot), topic = chunk.per_topic ? row * batch.topics + chunk.first_topic : row;
-  return element(chunk.kept, batch.dtype, topic * chunk.attention_dim);
+  return element(chunk.kept, batch.dtype, row_of(batch, slot) * chunk.attention_dim);
 }
 
 template <class S>

@@ -60,6 +60,13 @@ TAE_INLINE Words narrow(Vec<float> x, Float16) {
   return x == x ? (magnitude < 0x1p-14f ? subnormal : normal) | (Words(x) >> 16 & 0x8000) : Words{} + 0x7e00;
 }
 
+// What a store and a load would make of x.
+template <class S>
+TAE_INLINE Vec<Wide<S>> rounded(Vec<Wide<S>> x) {
+  if constexpr (sizeof(S) == 2) return widen(narrow(x, S{}), S{});
+  else return x;
+}
+
 // As `read` and `write`: only the first `count` lanes touch memory.
 template <class S>
 TAE_INLINE Vec<Wide<S>> load(const S* source, Index count) {

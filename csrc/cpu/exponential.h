@@ -9,11 +9,14 @@ namespace tae::TAE_INSTRUCTION_SET {
 template <class T>
 constexpr T exp_limit = sizeof(T) == 8 ? 700 : 87;
 
-// The Taylor coefficients of 2^x.
+// The coefficients of 2^x on [-1/2, 1/2]. In double they are Taylor's, and in float those of least relative error.
+constexpr float fitted_series[] = {1, 0.6931472, 0.24022649, 0.055503674, 0.00961831, 0.0013387384, 0.00015382534};
 template <class T, int degree>
-constexpr T power_series = T(power_series<double, degree - 1> * 0.693147180559945309417 / degree);
+constexpr T power_series = power_series<double, degree - 1> * 0.693147180559945309417 / degree;
 template <>
 constexpr double power_series<double, 0> = 1;
+template <int degree>
+constexpr float power_series<float, degree> = fitted_series[degree];
 
 // (2^x - 1) / x for |x| <= 1/2, by Horner's rule.
 template <class T, int degree = 1>
@@ -35,14 +38,14 @@ struct Reduced {
     scale = Vec<T>(Bits<T>(rounded) << mantissa);
     fraction = x * to_base_two - (rounded - rounder);
   }
+
+  TAE_INLINE Vec<T> value() const { return (power_slope<T>(fraction) * fraction + 1) * scale; }
+  TAE_INLINE Vec<T> less_one() const { return power_slope<T>(fraction) * (fraction * scale) + (scale - 1); }
 };
 
 // exp(factor * x), which must lie within exp(+-exp_limit).
 template <class T>
-TAE_INLINE Vec<T> exp_in_range(Vec<T> x, double factor = 1) {
-  const Reduced<T> power(x, factor);
-  return (power_slope<T>(power.fraction) * power.fraction + 1) * power.scale;
-}
+TAE_INLINE Vec<T> exp_in_range(Vec<T> x, double factor = 1) { return Reduced<T>(x, factor).value(); }
 
 // exp(x) for x <= 0.
 template <class T>
@@ -57,8 +60,7 @@ TAE_INLINE Vec<T> sigmoid(Vec<T> x) {
 // Through exp(2x) - 1, so that it stays accurate near 0; and for |x|, since near -1 that would round twice.
 template <class T>
 TAE_INLINE Vec<T> tanh(Vec<T> x) {
-  const Reduced<T> power(min(abs<T>(x), splat(T(20))), 2);
-  const Vec<T> excess = power_slope<T>(power.fraction) * (power.fraction * power.scale) + (power.scale - 1);
+  const Vec<T> excess = Reduced<T>(min(abs<T>(x), splat(T(20))), 2).less_one();
   return Vec<T>(Bits<T>(excess / (excess + 2)) | (Bits<T>(x) & Bits<T>(splat(T(-0.0)))));
 }
 

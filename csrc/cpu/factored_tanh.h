@@ -1,7 +1,6 @@
-// tanh(q + k) = 1 - 2r with r = b / (b + Q a), where Q = exp(2q) and a / b = exp(2k): see docs/kernels.md.
+// The factors of tanh(q + k) = 1 - 2b / (b + Q a). docs/kernels.md derives them, and their range.
 //
-// The larger of a and b is 1, so a denominator lies within exp(+-2|q|), up to a factor of 2, whatever k is. Several
-// terms can share one division as long as the product of their denominators stays in range.
+// Which form of tanh a term takes depends on the weights and on its own row alone, never on the rest of the batch.
 #pragma once
 
 #include "dtypes.h"
@@ -15,15 +14,20 @@ namespace tae::TAE_INSTRUCTION_SET {
 template <class T>
 constexpr T query_budget = sizeof(T) == 8 ? 320 : 32;
 
+// a / b = exp(2k), and the larger is 1.
 template <class T>
 struct KeyFactors {
-  Vec<T> a, b;
+  Vec<T> a, b, product, difference;  // a b and a - b, which keep their digits however small they are
 
   KeyFactors() = default;
   TAE_INLINE explicit KeyFactors(Vec<T> key) {
-    const Vec<T> one = splat(T(1)), small = exp_in_range<T>(min(abs<T>(key), splat(exp_limit<T> / 2)), -2);
+    const Vec<T> one = splat(T(1)), limit = splat(exp_limit<T> / 2);
+    const Reduced<T> power(min(abs<T>(key), limit), -2);
+    const Vec<T> small = power.value();
     a = key > 0 ? one : small;
     b = key > 0 ? small : one;
+    product = abs<T>(key) > limit ? Vec<T>{} : small;
+    difference = key > 0 ? -power.less_one() : power.less_one();
   }
 };
 
@@ -57,24 +61,14 @@ class CentredQueries {
   }
 
   Vec<T> centre(Index column) const { return columns[column][0]; }
+  Vec<T> largest(Index column) const { return columns[column][2]; }
   Vec<T> factor(Index topic, Index column) const {
     return exp_in_range<T>(original(topic, column) - centre(column), 2);
   }
   Vec<T> largest_factor(Index column) const { return exp_in_range<T>(columns[column][1], 2); }
 
-  // 1 in the columns whose queries, as they came, are all within the limit, and 0 in the others.
-  Vec<T> small(Index column, T limit) const {
-    Vec<T> exists{};
-    for (Index lane = 0; lane < min(lanes<T>, attention_dim - column * lanes<T>); ++lane) exists[lane] = 1;
-    return columns[column][2] < limit ? exists : Vec<T>{};
-  }
-
-  // Whether this many topics of one vector of columns can share a division. Never, if a query is not finite.
-  bool column_fits(Index column, int group) const {
-    return all_below<T>(columns[column][1] * T(group), query_budget<T>);
-  }
-
-  // Whether a division can be shared by `topic_group` topics of each of `column_group` neighbouring vectors.
+  // Whether a division can be shared by `topic_group` topics of each of `column_group` neighbouring vectors. Never,
+  // if a query is not finite.
   bool fits(int topic_group, int column_group) const {
     for (Index first = 0; first < vectors; first += column_group) {
       Vec<T> reach{};
@@ -90,18 +84,5 @@ class CentredQueries {
     return load(queries + topic * attention_dim + at, attention_dim - at);
   }
 };
-
-// 1 - 2r has an absolute error of one epsilon, however small it is, while a plain tanh has a relative one. That can
-// only show in a column whose queries and keys are both small.
-//
-// Of the columns that are 1 in `suspects`, leaves those where under a quarter of the chunk's keys, key(slot), reach
-// the limit. It reads no more keys than it takes to clear them all.
-template <class T, class Key>
-Vec<T> with_small_keys(Vec<T> suspects, const Chunk& chunk, T limit, const Key& key) {
-  Vec<T> lacking = suspects * T(ceil_div(chunk.end - chunk.begin, 4));
-  for (Index slot = chunk.begin; slot < chunk.end && !all_below<T>(lacking, 1); ++slot)
-    lacking -= abs<T>(key(slot)) < limit ? Vec<T>{} : suspects;
-  return lacking > 0 ? suspects : Vec<T>{};
-}
 
 }  // namespace tae::TAE_INSTRUCTION_SET

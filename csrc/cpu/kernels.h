@@ -53,8 +53,8 @@ struct Chunk {
   bool per_topic;
   const void* queries;       // wide, [batch.topics, attention_dim]
   const void* score_weight;  // wide, [attention_dim], or [batch.topics, attention_dim] per topic
-  // `Saved.kept`, in the batch's dtype, or null. A forward fills in these slots' rows, and a backward reads them in
-  // place of `keys`.
+  // A forward fills this in, and a backward reads it in place of `keys`. It may be null. With shared weights it is
+  // `Saved.kept`. With per-topic weights it is tanh(q + k) in `key_dtype`, [end - begin, batch.topics * attention_dim].
   void* kept;
 };
 

@@ -40,10 +40,6 @@ class Layout {
     return std::upper_bound(starts.begin(), starts.end(), slot) - starts.begin() - 1;
   }
 
-  Index slots_before(Index row) const {
-    return batch.row_of ? std::lower_bound(batch.row_of, batch.row_of + batch.slots, row) - batch.row_of : row;
-  }
-
   // Where a chunk of at most `limit` slots ends: with a document, unless that halves it.
   Index chunk_end(Index begin, Index limit) const {
     const Index end = std::min(begin + limit, batch.slots);

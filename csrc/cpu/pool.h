@@ -10,10 +10,6 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
-// Attention below this counts as 0. It keeps subnormal gradients out of torch's products, where they are slow.
-template <class T>
-constexpr T least_attention = sizeof(T) == 8 ? T(1e-200) : T(1e-25);
-
 // Peaks start here, and not at minus infinity, which a score may be too.
 template <class T>
 constexpr T lowest = sizeof(T) == 8 ? T(-__DBL_MAX__) : T(-__FLT_MAX__);
@@ -161,8 +157,7 @@ class Pooling {
       T* row = attention + position_of(batch, token) * topics;
       Vec<T> share{};
       along<T>(topics, [&](Index at, Index count) {
-        Vec<T> alpha = load(row + at, count) * scale[at / lanes<T>];
-        alpha = alpha < least_attention<T> ? Vec<T>{} : alpha;
+        const Vec<T> alpha = load(row + at, count) * scale[at / lanes<T>];
         store(row + at, alpha, count);
         share += alpha * opened[at / lanes<T>];
       });

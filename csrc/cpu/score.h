@@ -23,11 +23,9 @@ struct TanhScorer final : Scorer {
 
   void operator()(Index begin, Index end) const override {
     for (Index slot = begin; slot < end; ++slot) {
-      const bool keeps_tanh = chunk.per_topic && chunk.kept, direct = keeps_tanh && batch.dtype == chunk.key_dtype;
-      if (direct) score<true>(slot, reinterpret_cast<S*>(kept_of(batch, chunk, slot)));
-      else if (keeps_tanh) score<true>(slot, keys_of<S>(chunk, slot));
+      if (chunk.per_topic && chunk.kept) score<true>(slot, tanh_of<S>(batch, chunk, slot));
       else score<false>(slot, keys_of<S>(chunk, slot));
-      if (chunk.kept && !direct) keep<S>(batch, chunk, slot);
+      if (!chunk.per_topic && chunk.kept) keep<S>(batch, chunk, slot);
     }
   }
 
@@ -111,13 +109,14 @@ struct UnitTerms {
   }
 };
 
-// One division for `group` terms. It writes -2 w . r, which lacks the sum of w: the softmax does not see that.
+// One division for `group` terms. Each group adds its own sum of w to -2 w . r, so that no large constant builds up.
 template <class S, int group, class T = Wide<S>>
 class FactoredScorer final : public Scorer {
   static constexpr Index tile_slots = 4, tile_topics = 32;  // a tile's sums and one group's queries fit in L1
 
   struct Columns {
     Vec<T> centre[group], largest_query[group];
+    Vec<T> sum_of_w;
     Vec<T> scale, weight[group], inverse[group];  // -2w = scale * weight, and |weight| <= 1
   };
 
@@ -136,12 +135,12 @@ class FactoredScorer final : public Scorer {
         try_unit_terms(group > 1 && chunk.attention_dim % (group * lanes<T>) == 0 && queries.fits(3, 1)) {
     for (Index index = 0; index < groups; ++index) {
       Columns& own = columns(index);
-      own.scale = splat(T(1e-30));
+      own.scale = splat(T(1e-30)), own.sum_of_w = Vec<T>{};
       for (int i = 0; i < group; ++i) {
         const Index column = index * group + i, at = min(column * lanes<T>, chunk.attention_dim);
         own.centre[i] = queries.centre(column), own.largest_query[i] = queries.largest_factor(column);
         own.weight[i] = -2 * load(static_cast<const T*>(chunk.score_weight) + at, chunk.attention_dim - at);
-        own.scale = max(own.scale, abs<T>(own.weight[i]));
+        own.scale = max(own.scale, abs<T>(own.weight[i])), own.sum_of_w -= own.weight[i] / 2;
         for (Index topic = 0; topic < chunk.topics; ++topic)
           factors[index][topic * group + i] = queries.factor(topic, column);
       }
@@ -182,15 +181,15 @@ class FactoredScorer final : public Scorer {
         const auto add_up = [&](const auto& terms) __attribute__((always_inline)) {
           const char* state = static_cast<const char*>(batch.values) + row_of(batch, first + slot) * state_bytes;
           const Vec<T>* query = factors[index] + first_topic * group;
-          const Vec<T> scale = own.scale;
+          const Vec<T> scale = own.scale, sum_of_w = own.sum_of_w;
           state += index * topics * state_step;
           Fraction<T> pending = terms.add(query);  // divided one turn later, when the division has nothing to wait for
           for (Index topic = 1; topic < topics; ++topic, state += state_step) {
             __builtin_prefetch(state, 0, 2);
-            totals[slot][topic - 1] += pending.numerator / pending.denominator * scale;
+            totals[slot][topic - 1] += pending.numerator / pending.denominator * scale + sum_of_w;
             pending = terms.add(query += group);
           }
-          totals[slot][topics - 1] += pending.numerator / pending.denominator * scale;
+          totals[slot][topics - 1] += pending.numerator / pending.denominator * scale + sum_of_w;
         };
         if (try_unit_terms) {
           const UnitTerms<T, group> terms(key, own.inverse);
@@ -221,34 +220,26 @@ void with_shared_scorer(const Batch& batch, const Chunk& chunk, const CentredQue
   else with_shared_scorer<S, group / 2>(batch, chunk, queries, scores, body);
 }
 
-// Whether the factored form would spoil the scores. The softmax sees their absolute error, which is about one epsilon
-// times the norm of w. Less of w is tolerated in columns of small arguments, where a plain tanh does far better.
-template <class S, class T>
+// The softmax feels a score's absolute error, which in the factored form is about an epsilon times the norm of w. A
+// plain tanh does as badly unless its arguments are small, so a column whose queries are small counts for more.
+template <class T>
 bool too_fine_to_factor(const Chunk& chunk, const CentredQueries<T>& queries) {
-  constexpr T small = 0.25, largest_norm = 64, largest_norm_where_small = 8;
-  const T* const weight = static_cast<const T*>(chunk.score_weight);
-  const auto outweighs = [&](bool look_at_keys) {
-    Vec<T> squares{};
-    for (Index column = 0; column < queries.vectors; ++column) {
-      const Index at = column * lanes<T>, count = chunk.attention_dim - at;
-      const auto key = [&](Index slot) { return load(keys_of<S>(chunk, slot) + at, count); };
-      const Vec<T> suspects = queries.small(column, small);
-      const Vec<T> w = load(weight + at, count);
-      squares += (look_at_keys ? with_small_keys(suspects, chunk, small, key) : suspects) > 0 ? w * w : Vec<T>{};
-    }
-    return sum<T>(squares) > largest_norm_where_small * largest_norm_where_small;
-  };
-  const T squares = dot(weight, weight, chunk.attention_dim);
-  if (squares <= largest_norm_where_small * largest_norm_where_small) return false;
-  return squares > largest_norm * largest_norm || (outweighs(false) && outweighs(true));
+  constexpr T largest_norm = 64, largest_norm_where_small = 8;
+  Vec<T> squares{};
+  along<T>(chunk.attention_dim, [&](Index at, Index count) {
+    const Vec<T> w = load(static_cast<const T*>(chunk.score_weight) + at, count);
+    const Vec<T> part = queries.largest(at / lanes<T>) < 1 ? w / largest_norm_where_small : w / largest_norm;
+    squares += part * part;
+  });
+  return sum<T>(squares) > 1;
 }
 
-// Calls `body` with the fastest scorer that is right for these keys.
+// Calls `body` with the fastest scorer that is right for these weights. All give the same scores, but for rounding.
 template <class S, class T, class Body>
 void with_scorer(const Batch& batch, const Chunk& chunk, T* scores, Body body) {
   if (chunk.per_topic) return body(TanhScorer<S>(batch, chunk, scores));
   const CentredQueries<T> queries(chunk);
-  if (too_fine_to_factor<S>(chunk, queries)) return body(TanhScorer<S>(batch, chunk, scores));
+  if (too_fine_to_factor(chunk, queries)) return body(TanhScorer<S>(batch, chunk, scores));
   with_shared_scorer<S, CentredQueries<T>::widest_group>(batch, chunk, queries, scores, body);
 }
 

@@ -7,6 +7,12 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
+// A key's gradient this small counts as 0. It would bring subnormal numbers into torch's products, which they slow.
+template <class T>
+TAE_INLINE Vec<T> without_dust(Vec<T> gradient) {
+  return abs<T>(gradient) < (sizeof(T) == 8 ? T(1e-300) : T(1e-35)) ? Vec<T>{} : gradient;
+}
+
 // One call's arguments, and the sums over each part of its slots.
 template <class T>
 struct ScoreSums {
@@ -59,12 +65,9 @@ void backward_per_topic(const ScoreSums<T>& call) {
   call.accumulate(1, 1, [&](Index begin, Index end, Index part) {
     const Index size = call.size, topics = chunk.topics;
     for (Index slot = begin; slot < end; ++slot) {
-      const bool converted = kept && batch.dtype != chunk.key_dtype;
-      if (converted) restore<S>(batch, chunk, slot);
       S* target = keys_of<S>(chunk, slot);
-      const S* source = kept && !converted ? reinterpret_cast<const S*>(kept_of(batch, chunk, slot)) : target;
-      const S* next = kept && !converted ? reinterpret_cast<const S*>(kept_of(batch, chunk, min(slot + 2, end - 1)))
-                                         : keys_of<S>(chunk, slot + 1);
+      const S* source = kept ? tanh_of<S>(batch, chunk, slot) : target;
+      const S* next = kept ? tanh_of<S>(batch, chunk, min(slot + 2, end - 1)) : keys_of<S>(chunk, slot + 1);
       for (Index topic = 0; topic < topics; ++topic, source += size, next += size, target += size) {
         const T* query = static_cast<const T*>(chunk.queries) + call.weight_offset(topic);
         const T* weight = static_cast<const T*>(chunk.score_weight) + call.weight_offset(topic);
@@ -75,51 +78,59 @@ void backward_per_topic(const ScoreSums<T>& call) {
           const Index column = std::size_t(at) / lanes<T>;
           __builtin_prefetch(next + at, 0, 2);
           if (kept) __builtin_prefetch(target + topics * size + at, 1);
-          const Vec<T> x = load(source + at, count), t = kept ? x : tanh<T>(load(query + at, count) + x);
+          const Vec<T> x = load(source + at, count), t = kept ? x : rounded<S>(tanh<T>(load(query + at, count) + x));
           const Vec<T> grad_sum = gradient * (1 - t * t);
           query_sums[column * topics] += grad_sum;
           weight_sums[column * topics] += gradient * t;
-          store(target + at, grad_sum * load(weight + at, count), count);
+          store(target + at, without_dust<T>(grad_sum * load(weight + at, count)), count);
         });
       }
     }
   });
 }
 
-// Calls use(topic, u) for `group` topics of one slot, with one division.
-// It works in u = r - 1/2, for which t = -2u and 1 - t^2 = 4 (1/4 - u^2).
+// With shared weights, and v = 1 / (b + Q a):
+//   1 - t^2 = 4 Q a b v^2      t - tanh(q) = 2 (a - b) v Q / (1 + Q)
+// Both are products, so they keep their digits where tanh saturates and where keys are tiny.
+template <class T>
+struct QueryFactors {
+  Vec<T> power, share, half_tanh;  // Q, Q / (1 + Q) and tanh(q) / 2
+};
+
+// Calls use(topic, v) for `group` topics of one slot, with one division.
 template <class T, int group, class Use>
-TAE_INLINE void with_ratios(const Vec<T>* query, const KeyFactors<T>& key, Use use) {
+TAE_INLINE void with_inverses(const QueryFactors<T>* query, const KeyFactors<T>& key, Use use) {
   Vec<T> denominator[group], product[group];  // product[i] is that of the denominators 0 to i
   TAE_UNROLL
   for (int topic = 0; topic < group; ++topic) {
-    denominator[topic] = query[topic] * key.a + key.b;
+    denominator[topic] = query[topic].power * key.a + key.b;
     product[topic] = topic ? product[topic - 1] * denominator[topic] : denominator[topic];
   }
-  Vec<T> ratio = key.b / product[group - 1];  // b / product[topic] as the loop goes down
+  Vec<T> inverse = 1 / product[group - 1];  // of product[topic] as the loop goes down
   TAE_UNROLL
   for (int topic = group - 1; topic >= 0; --topic) {
-    use(topic, (topic ? ratio * product[topic - 1] : ratio) - T(0.5));
-    ratio *= denominator[topic];
+    use(topic, topic ? inverse * product[topic - 1] : inverse);
+    inverse *= denominator[topic];
   }
 }
 
-// The terms of `tile` slots in one vector of columns.
-template <class T, int tile>
+// The terms of `tile` slots in one vector of columns. Their sums lack the factors that all their terms have.
+// Where v^2 is `in_range`, Q is such a factor of the queries' sums, which saves an instruction a term.
+template <class T, int tile, bool in_range>
 struct TileTerms {
-  const Vec<T>* const query;
+  const QueryFactors<T>* const query;
   const T* const grad_scores;
   Vec<T>* const query_sums;
-  const Index topics;
+  const Index stride;  // of `grad_scores`
   KeyFactors<T> key[tile] = {};
   Vec<T> grad_key[tile] = {}, grad_weight[tile] = {};
 
-  TAE_INLINE void add(int slot, Index topic, Vec<T> u, Vec<T>& grad_query) {
-    const Vec<T> slope = T(0.25) - u * u;
-    const T gradient = grad_scores[slot * topics + topic];
-    grad_key[slot] += gradient * slope;
-    grad_query += gradient * slope;
-    grad_weight[slot] += gradient * u;
+  TAE_INLINE void add(int slot, Index topic, Vec<T> v, Vec<T>& grad_query) {
+    const Vec<T> gv = grad_scores[slot * stride + topic] * v;
+    const Vec<T> slope = gv * (in_range ? v : v * query[topic].power);
+    grad_key[slot] += in_range ? slope * query[topic].power : slope;
+    grad_query += slope * key[slot].product;
+    grad_weight[slot] += gv * query[topic].share;
   }
 
   // For 32 registers: the sums run while the next division does.
@@ -131,8 +142,8 @@ struct TileTerms {
       for (int i = 0; i < group; ++i) grad_query[i] = query_sums[topic + i];
       TAE_UNROLL
       for (int slot = 0; slot < tile; ++slot)
-        with_ratios<T, group>(query + topic, key[slot], [&](int i, Vec<T> u) __attribute__((always_inline)) {
-          add(slot, topic + i, u, grad_query[i]);
+        with_inverses<T, group>(query + topic, key[slot], [&](int i, Vec<T> v) __attribute__((always_inline)) {
+          add(slot, topic + i, v, grad_query[i]);
         });
       TAE_UNROLL
       for (int i = 0; i < group; ++i) query_sums[topic + i] = grad_query[i];
@@ -145,31 +156,19 @@ struct TileTerms {
     constexpr Index span = 32 * group;
     for (Index first = begin; first < end; first += span) {
       const Index count = min(span, end - first);
-      Vec<T> ratios[span][tile];
+      Vec<T> vs[span][tile];
       for (Index topic = 0; topic < count; topic += group) {
         TAE_UNROLL
         for (int slot = 0; slot < tile; ++slot)
-          with_ratios<T, group>(query + first + topic, key[slot], [&](int i, Vec<T> u) __attribute__((always_inline)) {
-            ratios[topic + i][slot] = u;
-          });
+          with_inverses<T, group>(query + first + topic, key[slot],
+                                  [&](int i, Vec<T> v) __attribute__((always_inline)) { vs[topic + i][slot] = v; });
       }
       for (Index topic = 0; topic < count; ++topic) {
         Vec<T> grad_query = query_sums[first + topic];
         TAE_UNROLL
-        for (int slot = 0; slot < tile; ++slot) add(slot, first + topic, ratios[topic][slot], grad_query);
+        for (int slot = 0; slot < tile; ++slot) add(slot, first + topic, vs[topic][slot], grad_query);
         query_sums[first + topic] = grad_query;
       }
-    }
-  }
-
-  // With a tanh for each term. `queries` has the column's queries as they came, `size` apart.
-  TAE_INLINE void by_tanh(const Vec<T>* keys, const T* queries, Index size, Index count) {
-    for (Index topic = 0; topic < topics; ++topic) {
-      const Vec<T> original = load(queries + topic * size, count);
-      Vec<T> grad_query = query_sums[topic];
-      TAE_UNROLL
-      for (int slot = 0; slot < tile; ++slot) add(slot, topic, tanh<T>(original + keys[slot]) * T(-0.5), grad_query);
-      query_sums[topic] = grad_query;
     }
   }
 
@@ -181,99 +180,116 @@ struct TileTerms {
   }
 };
 
-// With shared weights. Each vector of columns takes the fastest form that is right for it.
+// Each vector of columns takes the fastest form that its queries allow.
 template <class S, class T = Wide<S>>
 class SharedBackward {
-  // Three terms take as long as their division, so a wider group would gain nothing.
+  // Three terms take as long as their division, so a wider group would gain nothing. The limits on |q| keep v^2 and
+  // Q v^2 below exp(43), which leaves half of float's range to the gradient.
   enum Form { by_threes, by_ones, by_tanh };
-  // Among keys this large on average, hardly a term is unsaturated. The gradients then come from slopes near 0, which
-  // a shared division gives several times less accurately than a plain tanh does.
-  static constexpr T saturating = 32;
-  struct Column {
-    Vec<T> centre;
-    Form form;
-  };
+  static constexpr T limit_of_threes = query_budget<T> / 3, limit_of_ones = 2 * limit_of_threes;
 
   const ScoreSums<T>& call;
   const Batch& batch = call.batch;
   const Chunk& chunk = call.chunk;
-  const Scratch<T> factors{call.vectors, chunk.topics}, columns{call.vectors, sizeof(Column) / vector_bytes};
+  const Scratch<T> factors{call.vectors, 3 * chunk.topics}, forms{1, ceil_div(call.vectors, lanes<T>)};
+  const Scratch<T> topic_sums{call.parts, ceil_div(chunk.topics, lanes<T>)};  // of g
 
-  Column& column_at(Index column) const { return *reinterpret_cast<Column*>(columns[column]); }
+  QueryFactors<T>* factors_of(Index column) const { return reinterpret_cast<QueryFactors<T>*>(factors[column]); }
+  Form form_of(Index column) const { return Form(int(forms.scalars(0)[column])); }
+  TAE_INLINE Vec<T> query(Index topic, Index at) const {
+    return load(static_cast<const T*>(chunk.queries) + topic * call.size + at, call.size - at);
+  }
 
  public:
   explicit SharedBackward(const ScoreSums<T>& call) : call(call) {
-    const CentredQueries<T> queries(chunk);
     for (Index column = 0; column < call.vectors; ++column) {
-      const bool factored = queries.column_fits(column, 1) && !too_fine_to_factor(queries, column);
-      const Form form = !factored ? by_tanh : queries.column_fits(column, 3) ? by_threes : by_ones;
-      column_at(column) = {queries.centre(column), form};
-      for (Index topic = 0; topic < chunk.topics; ++topic) factors[column][topic] = queries.factor(topic, column);
+      Vec<T> reach{};
+      for (Index topic = 0; topic < chunk.topics; ++topic) {
+        const Vec<T> q = query(topic, column * lanes<T>), power = exp_in_range<T>(q, 2);
+        reach = max(reach, abs<T>(q)) + q * 0;  // NaN, if q is not finite
+        factors_of(column)[topic] = {power, power / (1 + power), tanh<T>(q) / 2};
+      }
+      const bool threes = all_below<T>(reach, limit_of_threes), ones = all_below<T>(reach, limit_of_ones);
+      forms.scalars(0)[column] = T(threes ? by_threes : ones ? by_ones : by_tanh);
     }
   }
 
   void run() const {
-    call.accumulate(4, -2, [&](Index slot, Index end, Index part) {
+    call.accumulate(4, 2, [&](Index slot, Index end, Index part) {
+      topic_sums.clear(part);
       for (; slot + 4 <= end; slot += 4) add_tile<4>(slot, part);
       for (; slot < end; ++slot) add_tile<1>(slot, part);
+      for (Index column = 0; column < call.vectors; ++column) {  // what the factored forms have left out
+        for (Index topic = 0; topic < chunk.topics && form_of(column) != by_tanh; ++topic) {
+          const QueryFactors<T>& own = factors_of(column)[topic];
+          call.weight_sums[part][column] += topic_sums.scalars(part)[topic] * own.half_tanh;
+          if (form_of(column) == by_threes) call.query_sums[part][column * chunk.topics + topic] *= own.power;
+        }
+      }
     });
   }
 
  private:
-  // dw is a sum of tanh themselves, so it has their relative error.
-  bool too_fine_to_factor(const CentredQueries<T>& queries, Index column) const {
-    constexpr T small = T(1) / 64;
-    const Index at = column * lanes<T>;
-    Vec<T> found{};
-    with_dtype(batch.dtype, [&](auto value) {
-      using Kept = decltype(value);
-      if constexpr (std::is_same_v<Wide<Kept>, T>)
-        found = with_small_keys(queries.small(column, small), chunk, small, [&](Index slot) {
-          return load(reinterpret_cast<const Kept*>(kept_of(batch, chunk, slot)) + at, call.size - at);
-        });
-    });
-    return !all_below<T>(found, 1);
-  }
-
   template <int tile>
   void add_tile(Index first, Index part) const {
     const Index size = call.size, topics = chunk.topics, kept_bytes = element_bytes(batch.dtype);
-    S* const keys = keys_of<S>(chunk, first);
+    S* const targets = keys_of<S>(chunk, first);
+    const T* const grad_scores = call.grad_scores(first);
+    const S* sources[tile];
     const char* next[tile];
     for (int slot = 0; slot < tile; ++slot) {
-      restore<S>(batch, chunk, first + slot);
+      const bool converted = batch.dtype != chunk.key_dtype;
+      if (converted) restore<S>(batch, chunk, first + slot);
+      sources[slot] = converted ? targets + slot * size : reinterpret_cast<S*>(kept_of(batch, chunk, first + slot));
       next[slot] = kept_of(batch, chunk, min(first + tile + slot, chunk.end - 1));
+      along<T>(topics, [&](Index at, Index count) __attribute__((always_inline)) {
+        topic_sums[part][at / lanes<T>] += load(grad_scores + slot * topics + at, count);
+      });
     }
     for (Index column = 0; column < call.vectors; ++column) {
       const Index at = column * lanes<T>;
-      const Column& own = column_at(column);
       Vec<T>* const query_sums = call.query_sums[part] + column * topics;
-      TileTerms<T, tile> terms{factors[column], call.grad_scores(first), query_sums, topics};
-      Vec<T> key[tile], magnitudes{};
+      Vec<T> key[tile], grad_key[tile] = {}, grad_weight{};
       TAE_UNROLL
       for (int slot = 0; slot < tile; ++slot) {
         __builtin_prefetch(next[slot] + at * kept_bytes);
-        __builtin_prefetch(keys + (slot + tile) * size + at, 1);
-        key[slot] = load(keys + slot * size + at, size - at);
-        magnitudes += abs<T>(key[slot]);
+        __builtin_prefetch(targets + (slot + tile) * size + at, 1);
+        key[slot] = load(sources[slot] + at, size - at);
       }
-      if (own.form == by_tanh || !all_below<T>(magnitudes, tile * saturating)) {
-        terms.by_tanh(key, static_cast<const T*>(chunk.queries) + at, size, size - at);
-      } else {
+
+      const auto factored = [&](auto terms, Index grouped) __attribute__((always_inline)) {
         TAE_UNROLL
-        for (int slot = 0; slot < tile; ++slot) terms.key[slot] = KeyFactors<T>(key[slot] + own.centre);
-        const Index grouped = own.form == by_threes ? topics - topics % 3 : 0;
+        for (int slot = 0; slot < tile; ++slot) terms.key[slot] = KeyFactors<T>(key[slot]);
         terms.template add_topics<3>(0, grouped);
         terms.template add_topics<1>(grouped, topics);
+        TAE_UNROLL
+        for (int slot = 0; slot < tile; ++slot) {
+          grad_key[slot] = terms.grad_key[slot] * terms.key[slot].product;
+          grad_weight += terms.grad_weight[slot] * terms.key[slot].difference;
+        }
+      };
+      if (form_of(column) == by_threes) {
+        factored(TileTerms<T, tile, true>{factors_of(column), grad_scores, query_sums, topics}, topics - topics % 3);
+      } else if (form_of(column) == by_ones) {
+        factored(TileTerms<T, tile, false>{factors_of(column), grad_scores, query_sums, topics}, 0);
+      } else {
+        for (Index topic = 0; topic < topics; ++topic) {
+          Vec<T> grad_query = query_sums[topic];
+          TAE_UNROLL
+          for (int slot = 0; slot < tile; ++slot) {
+            const T gradient = grad_scores[slot * topics + topic];
+            const Vec<T> half = tanh<T>(query(topic, at) + key[slot]) * T(0.5), slope = T(0.25) - half * half;
+            grad_key[slot] += gradient * slope, grad_query += gradient * slope, grad_weight += gradient * half;
+          }
+          query_sums[topic] = grad_query;
+        }
       }
 
       const Vec<T> weight = 4 * call.weight(0, at);
       TAE_UNROLL
-      for (int slot = 0; slot < tile; ++slot) {
-        store(keys + slot * size + at, terms.grad_key[slot] * weight, size - at);
-        if (slot) terms.grad_weight[0] += terms.grad_weight[slot];
-      }
-      call.weight_sums[part][column] += terms.grad_weight[0];
+      for (int slot = 0; slot < tile; ++slot)
+        store(targets + slot * size + at, without_dust<T>(grad_key[slot] * weight), size - at);
+      call.weight_sums[part][column] += grad_weight;
     }
   }
 };

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tae_fast import products
+from tae_fast.backends import cpu_tanh_cache as tanh_cache
 from tae_fast.backends.cpu_chunks import Batch, Chunks
 from tae_fast.backends.extension import address, load_extension
 from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, Upstream
@@ -33,8 +34,7 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     attention = chunks.empty(chunks.total, chunks.topics, wide)
     scores = attention if tokens.index is None else chunks.empty(chunks.slots, chunks.topics, wide)
     summary = chunks.empty(tokens.documents, chunks.width if inputs.feature_gate else chunks.topics, wide)
-    kept_rows, kept_columns = inputs.kept_shape(training)
-    kept = chunks.empty(kept_rows, kept_columns, dtype, sparse=8 * chunks.slots < chunks.rows)
+    kept = chunks.empty(*inputs.kept_shape(training), dtype, sparse=8 * chunks.slots < chunks.rows)
     encoding = {
         **chunks.gate,
         "score_bias": address(inputs.score_bias),
@@ -45,11 +45,12 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     }
     in_place = training and not chunks.per_topic and chunks.slots == chunks.rows and dtype == chunks.product
 
-    for begin, end, is_kept in chunks.slot_ranges(kept_rows):
+    for begin, end in chunks.slot_ranges():
+        keep = None if not training else chunks.room_for_tanh(kept, begin, end) if chunks.per_topic else kept
         states, place = chunks.states(begin, end), kept[begin:end] if in_place else None
         for topics, key_weight in chunks.topic_ranges():
             keys = chunks.project(states, key_weight.t(), "keys", chunks.product, place)
-            chunk = chunks.chunk(keys, kept if is_kept and keys is not place else None, begin, end, topics)
+            chunk = chunks.chunk(keys, None if keys is place else keep, begin, end, topics)
             chunks.kernels.encode(**chunk, **encoding)
             del keys  # so that the next product can have their memory
 
@@ -99,21 +100,22 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
     sums = {"grad_queries": grad_queries.data_ptr(), "grad_score_weight": grad_score_weight.data_ptr()}
     in_place = chunks.dtype == wide and chunks.slots == chunks.rows
 
-    for begin, end, is_kept in chunks.slot_ranges(saved.kept.shape[0]):
+    for begin, end in chunks.slot_ranges():
         grad_scores = chunks.buffer("grad_scores", end - begin, chunks.topics, wide)
         kernels.pool_backward(**chunks.block(grad_scores, begin, end))
         if not needs.scoring:
             continue
-        if needs.key_weight or not is_kept:
+        kept = tanh_cache.find(saved.kept, (begin, end)) if chunks.per_topic else saved.kept
+        if needs.key_weight or kept is None:
             states = chunks.states(begin, end)
         copies: dict[int, Tensor] = {}  # of the states, in the form that a product needs
 
         for topics, key_weight in chunks.topic_ranges():
-            if is_kept:
+            if kept is not None:
                 grad_keys = chunks.buffer("keys", end - begin, key_weight.shape[0], chunks.product)
             else:  # the keys, until their gradient takes their place
                 grad_keys = chunks.project(states, key_weight.t(), "keys", chunks.product, None)
-            chunk = chunks.chunk(grad_keys, saved.kept if is_kept else None, begin, end, topics)
+            chunk = chunks.chunk(grad_keys, kept, begin, end, topics)
             kernels.score_backward(**chunk, **sums, grad_scores=grad_scores.data_ptr())
             if grad_key_weight is not None:
                 products.add_outer(grad_keys, states, chunks.of_topics(grad_key_weight, topics), copies)

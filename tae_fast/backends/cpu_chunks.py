@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from tae_fast import products
+from tae_fast.backends import cpu_tanh_cache as tanh_cache
 from tae_fast.backends.extension import address, dtype_codes, load_extension
 from tae_fast.backends.interface import Inputs, accumulation_dtype
 from tae_fast.tokens import Tokens
 
-# A chunk of keys has at most this many rows for each of up to 8 threads, and this many columns or one topic's.
+# A chunk of keys has at most this many rows for each of a few threads, and this many columns or one topic's.
 CHUNK_ROWS = 4096
 CHUNK_COLUMNS = 768
 
@@ -94,7 +95,7 @@ class Chunks(Batch):
             wide_chunk = self.per_topic or self.width >= CHUNK_COLUMNS
             self.chunk_slots = min(self.slots, products.BLOCK // 2 if wide_chunk else products.BLOCK)
         else:
-            self.chunk_slots = min(self.slots, CHUNK_ROWS * min(self.threads, 8))
+            self.chunk_slots = min(self.slots, CHUNK_ROWS * min(self.threads, 2 if self.per_topic else 8))
         self._buffers: dict[str, Tensor] = {}
 
     def buffer(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
@@ -104,18 +105,20 @@ class Chunks(Batch):
             buffer = self._buffers[name] = self.empty(rows if self.by_onednn else self.chunk_slots, columns, dtype)
         return buffer if buffer.shape == (rows, columns) else buffer.as_strided((rows, columns), (columns, 1))
 
-    def slot_ranges(self, kept_rows: int) -> Iterator[tuple[int, int, bool]]:
-        """Each chunk, and whether it lies within the rows that are kept. None lies partly within them."""
-        kept = self.kernels.slots_before(kept_rows) if 0 < kept_rows < self.rows else min(kept_rows, self.slots)
+    def slot_ranges(self) -> Iterator[tuple[int, int]]:
         end = 0
         while end < self.slots:
-            begin, last = end, kept if end < kept else self.slots
-            end = min(begin + self.chunk_slots, last)
+            begin, end = end, min(end + self.chunk_slots, self.slots)
             if self.by_onednn and end - begin >= 4 * products.STEP:  # where a further chunk costs less than a copy
                 end -= (end - begin) % products.STEP
-            elif end < last and not self.by_onednn:
+            elif end < self.slots and not self.by_onednn:
                 end = self.kernels.chunk_end(begin, self.chunk_slots)
-            yield begin, end, begin < kept
+            yield begin, end
+
+    def room_for_tanh(self, ticket: Tensor, begin: int, end: int) -> Tensor | None:
+        rows, columns = end - begin, self.key_weight.shape[0]
+        size = rows * columns * self.product.itemsize
+        return tanh_cache.reserve(ticket, (begin, end), size, lambda: self.empty(rows, columns, self.product))
 
     def topic_ranges(self) -> Iterator[tuple[range, Tensor]]:
         """Each run of topics, and its rows of `key_weight`."""

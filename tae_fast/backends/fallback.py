@@ -85,10 +85,8 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     scores, kept = queries.new_empty(len(values), len(queries)), values.new_empty(inputs.kept_shape(training))
     for topic, own, keys, tanh in _tanh(batch.rows, queries, key_weight):
         scores[:, topic] = tanh @ score_weight[own]
-        if inputs.per_topic:
-            kept.unflatten(1, queries.shape)[:, topic] = tanh[: len(kept)]
-        elif topic == 0:
-            kept.copy_(keys[: len(kept)])
+        if topic == 0 and len(kept):
+            kept.copy_(keys)
     attention = batch.attend(scores, inputs.score_bias)
     vectors = batch.pool(attention)
     squeezed = 1 if inputs.feature_gate else 2

@@ -3,7 +3,7 @@
 A backend is a module with the functions of `Backend`. Its caller has checked shapes, dtypes and devices, turned
 autocast and autograd off, and dealt with B, T or R of 0. Every tensor is contiguous, though not aligned beyond its
 element size. A backend changes no argument, writes every element that it returns unless this file says otherwise, and
-keeps no tensor between calls. "Wide" means the accumulation dtype.
+shares no scratch between calls. "Wide" means the accumulation dtype.
 """
 
 from dataclasses import dataclass, fields
@@ -15,8 +15,6 @@ from torch import Tensor
 from tae_fast.tokens import Tokens
 
 Each = TypeVar("Each")
-
-KEPT_TANH_BYTES = 1 << 30  # the most that a forward with per-topic weights keeps of its tanh, on the CPU
 
 
 class BackendUnavailable(RuntimeError):
@@ -53,14 +51,10 @@ class Inputs(Differentiable[Tensor]):
 
     def kept_shape(self, training: bool) -> tuple[int, int]:
         """The shape of `Saved.kept`. A graph is traced before its backend is picked, so no backend decides it."""
-        values, (topics, attention_dim) = self.tokens.values, self.queries.shape
-        if not self.per_topic:
-            return values.shape[0] if training else 0, attention_dim
-        columns = topics * attention_dim
-        if not (training and values.is_cpu):
-            return 0, columns
-        rows = torch.sym_min(values.shape[0], KEPT_TANH_BYTES // (columns * values.itemsize))
-        return rows, columns  # type: ignore[return-value]  # a SymInt only while tracing
+        topics, attention_dim = self.queries.shape
+        if self.per_topic:
+            return 0, topics * attention_dim
+        return self.values.shape[0] if training else 0, attention_dim
 
 
 class Saved(NamedTuple):
@@ -68,9 +62,8 @@ class Saved(NamedTuple):
 
     attention: Tensor  # [T, N], wide, exactly 0 at padding and where the bias is minus infinity
     summary: Tensor  # [B, C], wide: the gate's input z
-    # In the inputs' dtype, shaped by `Inputs.kept_shape`. Row r belongs to row r of the values, and may hold anything
-    # if no real token uses that row. With shared weights it holds the keys. With per-topic weights it holds tanh(q + k)
-    # for the first rows, and the backward projects the others again; a GPU's backend neither writes nor reads it.
+    # The keys, in the inputs' dtype and shaped by `Inputs.kept_shape`. A row that no real token uses may hold anything.
+    # Per-topic keys are N times as many, so none is kept here.
     kept: Tensor
 
 

@@ -1,5 +1,6 @@
 """What is particular to the CPU backend: chunks, threads, conversions, and the work that it leaves out."""
 
+import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from problems import (
     EXTRAS,
     assert_accurate,
     assert_identical,
+    assert_near,
     both_weightings,
     every_architecture,
     every_dtype,
@@ -23,7 +25,7 @@ from problems import (
 )
 from tae_fast import TAE
 from tae_fast import products as cpu_products
-from tae_fast.backends import cpu, cpu_chunks, interface
+from tae_fast.backends import cpu, cpu_chunks, cpu_tanh_cache
 from targets import CPU, CPU_VARIANTS
 
 every_variant = pytest.mark.parametrize("kernels", CPU_VARIANTS, ids=str, indirect=True)
@@ -79,19 +81,51 @@ def test_documents_across_chunks_and_threads(
     assert_accurate(problem, kernels)
 
 
+PER_TOPIC = {"per_topic": True, "gate": "topic"}
+
+
+@every_variant
 @every_layout
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("kept_rows", [0, 17, 1000])
-def test_per_topic_rows_past_the_budget_are_projected_again(products, poison, monkeypatch, layout, dtype, kept_rows):
+@every_dtype
+def test_the_budget_for_tanh_changes_the_work_and_no_result(kernels, products, monkeypatch, layout, dtype):
+    monkeypatch.setattr(cpu_chunks, "CHUNK_ROWS", 8)
     monkeypatch.setattr(cpu_chunks, "CHUNK_COLUMNS", 20)
-    monkeypatch.setattr(interface, "KEPT_TANH_BYTES", kept_rows * 3 * 10 * dtype.itemsize)
-    sizes = {"length": 40, "topics": 3, "attention_dim": 10, "rows": 60}
-    problem = make_problem(CPU, {"per_topic": True, "gate": "topic"}, dtype=dtype, mask="holes", layout=layout, **sizes)
-    assert_accurate(problem, CPU)
-    real = problem.mask.flatten().nonzero()[:, 0]
-    rows = real if layout == "padded" else torch.arange(len(real))
-    rows = problem.index[problem.mask].unique() if layout == "indexed" else rows
-    assert sum(products) == (3 * len(rows) + (rows >= kept_rows).sum()) * problem.tensors["key_weight"].numel()
+    problem = make_problem(kernels, PER_TOPIC, dtype=dtype, mask="holes", layout=layout, length=80, rows=120)
+    expected, work = assert_accurate(problem, kernels), [sum(products)]
+    for budget in 500 * dtype.itemsize + 1000, 0:
+        products.clear()
+        monkeypatch.setattr(cpu_tanh_cache, "BUDGET_BYTES", budget)
+        assert_identical(problem.run("native"), expected)
+        work.append(sum(products))
+    assert work[0] < work[1] < work[2] == work[0] * 4 / 3
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_calls_that_are_alive_share_one_budget(monkeypatch, compiled):
+    layer, twin = make_layer(CPU, PER_TOPIC)
+    call = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    hidden, one_call = torch.randn(2, 50, 12), 100 * 3 * 10 * 4
+    gc.collect()
+    before = cpu_tanh_cache.held_bytes()
+    monkeypatch.setattr(cpu_tanh_cache, "BUDGET_BYTES", before + 3 * one_call)
+    loss = sum(call(hidden).sum() for _ in range(12))
+    assert cpu_tanh_cache.held_bytes() == before + 3 * one_call
+    loss.backward()
+    assert cpu_tanh_cache.held_bytes() == before
+    assert_near(layer.key_weight.grad, *torch.autograd.grad(12 * twin(hidden).sum(), twin.key_weight))
+
+
+@both_weightings
+@pytest.mark.parametrize("trained", ["gate_up", "score_bias"])
+def test_no_keys_are_kept_where_no_gradient_needs_them(architecture, trained):
+    layer, hidden = TAE(4, 2, attention_dim=64, **architecture).requires_grad_(False), torch.randn(2, 50, 4)
+    bias, sizes = torch.zeros(2, 50), []
+    (bias if trained == "score_bias" else layer.gate_up).requires_grad_()
+    gc.collect()
+    before = cpu_tanh_cache.held_bytes()
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.numel()) or saved, lambda x: x):
+        output = layer(hidden, score_bias=bias)
+    assert output.requires_grad and max(sizes) < 100 * 64 and cpu_tanh_cache.held_bytes() == before
 
 
 @every_variant
@@ -103,12 +137,12 @@ def test_topic_vectors_of_many_topics_and_columns(kernels, set_threads, layout):
 
 
 def test_an_infinite_gradient_at_attention_of_zero_has_no_effect():
-    """An entropy's slope is infinite there, and the kernels turn the least attention into 0."""
+    """An entropy's slope is infinite there, where the least attention has underflowed."""
     layer, twin = make_layer(CPU, {"gate": "topic"})
     hidden = torch.randn(2, 50, 12)
 
     def gradient(layer, hidden):
-        layer.score_weight.data *= 30
+        layer.score_weight.data *= 50
         attention = layer.attention(hidden).weights
         return attention, *torch.autograd.grad(torch.special.entr(attention).sum(), layer.key_weight)
 
@@ -191,14 +225,13 @@ def test_keys_that_saturate_nearly_every_term(kernels, seed):
 
 
 @every_variant
-@pytest.mark.parametrize("size, w1", [(1e-3, 35), (0.1, 35), (0.2, 300)])
+@pytest.mark.parametrize("size, w1", [(1e-3, 8), (1e-3, 35), (0.1, 8), (0.1, 35), (0.2, 300)])
 def test_score_weights_just_large_enough_to_show_the_factored_tanhs_error(kernels, size, w1):
     for seed in range(12):
         problem = make_problem(kernels, {"gate": "topic"}, length=37, width=21, topics=5, attention_dim=35, seed=seed)
         for name, factor in {"query_weight": size, "key_weight": size, "score_weight": w1}.items():
             problem.tensors[name] *= factor
-        if problem.run("reference")["key_weight"].norm() > 1e-15:  # otherwise it rests on attention that counts as 0
-            assert_accurate(problem, kernels)
+        assert_accurate(problem, kernels)
 
 
 @every_variant
@@ -243,7 +276,7 @@ def test_no_allocation_grows_as_topics_times_tokens_times_attention(monkeypatch,
     set_threads(1)
     layer, hidden = TAE(8, attention_dim=32, **architecture), torch.randn(30, 500, 8, requires_grad=True)
     monkeypatch.setattr(cpu_chunks, "CHUNK_COLUMNS", 96)
-    monkeypatch.setattr(interface, "KEPT_TANH_BYTES", 1 << 20)
+    monkeypatch.setattr(cpu_tanh_cache, "BUDGET_BYTES", 1 << 20)
     largest = largest_allocation(lambda: (step(layer, hidden, None), layer.attention(hidden).weights.sum().backward()))
     assert 0 < largest <= 30 * 500 * 32 * 4
 

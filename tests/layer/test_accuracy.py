@@ -81,3 +81,43 @@ def test_the_reference_takes_every_layout(architecture, layout):
     problem = make_problem(FALLBACK, architecture, batch=4, dtype=torch.float64, layout=layout, extras=EXTRAS)
     problem.mask[1] = False
     torch.testing.assert_close(problem.run("reference", layout=layout), problem.run("reference"))
+
+
+@pytest.mark.parametrize("large", ["keys", "queries"])
+@pytest.mark.parametrize("signs", [(1, -1), (1,), (-1,)], ids=str)
+def test_arguments_of_5_to_8(kernels, large, signs):
+    """The gradients then come from slopes 1 - tanh^2 of 1e-4 and less."""
+    problem = make_problem(kernels, SHARED, **SIZES | {"width": 35})
+    tensors = problem.tensors
+    tensors["key_weight"].copy_(torch.eye(35)), tensors["topics"].copy_(torch.eye(5))
+    tensors["hidden"] *= 0.3
+    tensors["query_weight"] *= 0.3
+    chosen = tensors["hidden" if large == "keys" else "query_weight"]
+    chosen.copy_(torch.tensor(signs)[torch.randint(len(signs), chosen.shape)] * (5 + 3 * torch.rand(chosen.shape)))
+    tensors["gate_down"] /= 8
+    assert_accurate(problem, kernels)
+
+
+@pytest.mark.parametrize("size", [0.1, 0.45, 1.9])
+def test_many_score_weights_of_one_sign(kernels, size):
+    problem = make_problem(kernels, SHARED, **SIZES | {"attention_dim": 1024, "length": 20})
+    problem.tensors["score_weight"].fill_(size)
+    _scale(problem, queries=0.3, keys=0.1)
+    assert_accurate(problem, kernels)
+
+
+@pytest.mark.parametrize("biased", [False, True], ids=["by w1", "by the bias"])
+def test_the_logarithm_of_tiny_attention(kernels, biased):
+    """A loss of -log(attention) is finite, and has its gradient, down to float32's least normal numbers."""
+    problem = make_problem(kernels, SHARED, length=60, mask="none", extras=["weights"], biased=biased)
+    if biased:
+        problem.tensors["score_bias"].uniform_(-70, 0)
+    else:
+        spread = problem.run("reference", wanted=())["result weights"].log().min()
+        _scale(problem, scores=-80 / spread.item())
+        while problem.run("reference", wanted=())["result weights"].min() < 1e-36:
+            _scale(problem, scores=0.95)
+    weights = problem.run("reference", wanted=())["result weights"]
+    assert 1e-37 < weights.min() < 1e-27
+    problem.extras["weights"] = -1 / weights
+    assert (assert_accurate(problem, kernels)["result weights"] / weights - 1).abs().max() < 1e-3

@@ -78,14 +78,14 @@ def test_a_nan_in_a_weight_reaches_the_output(kernels, architecture, name):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64, torch.float16, torch.float64], ids=str)
 def test_mask_forms_agree(target, dtype):
     problem = make_problem(target, {"gate": "topic"}, mask="holes")
-    weighted = problem.mask.to(dtype) * (0.25 if dtype.is_floating_point else 3)
+    weighted = problem.mask.to(dtype) * (1.25 if dtype.is_floating_point else 3)
     strided = weighted.T.contiguous().T
     assert_identical(replace(problem, mask=strided).run(target.backend), problem.run(target.backend))
 
 
 @pytest.mark.launches_nothing
-@pytest.mark.parametrize("value", [-torch.inf, -1, torch.nan])
-def test_an_additive_mask_is_refused(target, value):
+@pytest.mark.parametrize("value", [-torch.inf, -1, torch.nan, 0.1])
+def test_an_additive_mask_or_a_fraction_is_refused(target, value):
     if target.device == "cuda":
         pytest.skip("a device-side assert ends the process's CUDA context; test_gpu.py tries it in a child")
     problem = make_problem(target, {"gate": "topic"})

@@ -36,10 +36,11 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
   const Dtype wide = sizeof(T) == 8 ? Dtype::float64 : Dtype::float32;
   using Wide = std::vector<T>;
   auto values = noise<S>(rows * width, 1, one), grad_output = noise<S>(width, 1, one);
-  std::vector<S> output(width), vectors(topics * width), kept(rows * columns), grad_values(values), direct(values);
+  std::vector<S> output(width), vectors(topics * width), grad_values(values), direct(values);
   Wide keys = noise<T>(slots * columns, 1 + query_size), queries = noise<T>(topics * size, query_size);
   Wide score_weight = noise<T>(columns, 0.3), down = noise<T>(units * gated), up = noise<T>(units * gated);
   Wide through_keys = noise<T>(slots * width), attention(tokens * topics), grad_attention(attention), summary(gated);
+  Wide kept(rows * columns);  // room enough in either dtype
   Wide scores(slots * topics), grad_scores(scores), grad_queries(topics * size), grad_score_weight(columns);
   Wide grad_logits(gated), bottleneck(units), grad_bottleneck(units), direction(width), alignment(2 * tokens);
   Wide expected(3 * 2 * topics), opened(gated), grad_summary(gated), bias = noise<T>(tokens), grad_bias(tokens);
