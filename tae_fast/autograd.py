@@ -15,6 +15,7 @@ from tae_fast.backends.interface import Needs
 from tae_fast.ops import DIFFERENTIABLE, Call, Results, Return
 
 _UPSTREAM = {f"grad_{name}": name for name in reference.Encoding._fields}  # `Return`'s gradients, and their results
+_WITH_VECTORS = Call._fields.index("with_vectors")
 
 
 def _save(ctx: Any, arguments: Sequence[Any]) -> None:
@@ -29,10 +30,10 @@ def _saved(ctx: Any) -> list[Any]:
 
 
 def _save_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _, attention, summary, _, kept = output
+    pooled, attention, summary, vectors, kept = output
     _save(ctx, (*inputs, attention, summary, kept))
     ctx.unobserved = False
-    ctx.mark_non_differentiable(kept)
+    ctx.mark_non_differentiable(kept, *((pooled, attention, summary) if inputs[_WITH_VECTORS] else (vectors,)))
     ctx.set_materialize_grads(False)
 
 
@@ -44,8 +45,6 @@ def _first_derivative(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
     *arguments, attention, summary, kept = _saved(ctx)
     # The dispatcher leaves out the last arguments where they are None.
     call, needs = Call(*arguments), ops.pick_differentiable(ctx.needs_input_grad + (False,) * len(Call._field_defaults))
-    if grad_output is None:
-        grad_output = call.hidden.new_zeros(summary.shape[0], call.hidden.shape[-1])
     returned = Return(attention, summary, kept, grad_output, grad_attention, grad_summary, grad_vectors, list(needs))
     recording = torch.is_grad_enabled()
     if ctx.unobserved and not recording and internals.unobserved(*arrived) and all(map(internals.in_memory, arrived)):
@@ -64,8 +63,7 @@ def _second_derivative(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ..
     """Through the plain formula, at its cost in time and memory. It uses nothing that the forward saved."""
     call, returned = ops.split(_saved(ctx))
     upstream = {name: getattr(returned, name) for name in _UPSTREAM if getattr(returned, name) is not None}
-    if not call.with_vectors:
-        upstream.pop("grad_topic_vectors", None)
+    upstream = {name: upstream[name] for name in upstream if (name == "grad_topic_vectors") == call.with_vectors}
 
     def encode(leaves: dict[str, Any]) -> dict[str, Tensor]:
         encoding = reference.encode(call._replace(**leaves).inputs())

@@ -7,14 +7,14 @@ results are the fields of the named tuples below, from which its schema is writt
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
 
 from tae_fast import backends, internals
 from tae_fast.backends import interface
-from tae_fast.backends.interface import Backend, Inputs, Needs, Saved, Upstream, accumulation_dtype
+from tae_fast.backends.interface import Backend, Inputs, Needs, Saved, SeparateVectors, Upstream, accumulation_dtype
 from tae_fast.tokens import Tokens
 
 Result = TypeVar("Result")
@@ -50,7 +50,9 @@ class Call(NamedTuple):
         hidden, *others = [_contiguous(tensor) for tensor in self.differentiable]
         layout = _contiguous(self.real), _contiguous(self.offsets), _contiguous(self.index)
         tokens = Tokens.of(hidden, *layout, self.max_length)
-        return Inputs(tokens.values, *others, tokens=tokens, feature_gate=self.feature_gate)
+        return Inputs(
+            tokens.values, *others, tokens=tokens, feature_gate=self.feature_gate, with_vectors=self.with_vectors
+        )
 
 
 DIFFERENTIABLE = ("hidden", *interface.DIFFERENTIABLE[1:])  # `hidden` becomes a backend's values
@@ -63,7 +65,10 @@ place_differentiable = itemgetter(*[(*DIFFERENTIABLE, name).index(name) for name
 
 
 class Results(NamedTuple):
-    """The results of `encode`. The first four are those of `reference.Encoding`, and are differentiable."""
+    """The results of `encode`. The first four are those of `reference.Encoding`.
+
+    Either the topic vectors or the three before them hold the answer and are differentiable, by `Call.with_vectors`.
+    """
 
     output: Tensor
     attention: Tensor
@@ -78,7 +83,7 @@ class Return(NamedTuple):
     attention: Tensor
     summary: Tensor
     kept: Tensor
-    grad_output: Tensor
+    grad_output: Tensor | None
     grad_attention: Tensor | None
     grad_summary: Tensor | None
     grad_topic_vectors: Tensor | None
@@ -155,6 +160,10 @@ def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.shape) if need else call.hidden.new_empty(0) for tensor, need in pairs)
 
 
+def _pools_apart(backend: Backend) -> TypeGuard[SeparateVectors]:
+    return hasattr(backend, "topic_vectors")
+
+
 def run(call: Call) -> tuple[Tensor, ...]:
     """What `encode` does, without torch's dispatcher."""
     inputs = call.inputs()
@@ -164,7 +173,12 @@ def run(call: Call) -> tuple[Tensor, ...]:
 
     def work(backend: Backend) -> tuple[Tensor, ...]:
         output, (attention, summary, kept) = backend.forward(inputs, call.training)
-        vectors = backend.topic_vectors(inputs.tokens, attention) if call.with_vectors else output.new_empty(0)
+        if not call.with_vectors:
+            vectors = output.new_empty(0)
+        elif _pools_apart(backend):
+            vectors = backend.topic_vectors(inputs.tokens, attention)
+        else:
+            output, vectors = output.new_zeros(output.shape[0], output.shape[2]), output
         if call.offsets is None:
             attention = attention.view(inputs.tokens.documents, -1, attention.shape[1])
         return output, attention, summary, vectors, kept
@@ -182,18 +196,25 @@ def run_backward(call: Call, returned: Return) -> Sequence[Tensor | None]:
     def by_token(tensor: Tensor) -> Tensor:
         return tensor.contiguous().flatten(0, -2)
 
+    def or_zeros(grad_output: Tensor | None) -> Tensor:
+        shape = inputs.tokens.documents, call.hidden.shape[-1]
+        return call.hidden.new_zeros(shape) if grad_output is None else grad_output.contiguous()
+
     def work(backend: Backend) -> Sequence[Tensor | None]:
         saved = Saved(by_token(returned.attention), returned.summary.contiguous(), returned.kept.contiguous())
         if needs.scoring and not (inputs.per_topic or call.training):  # traced or mapped as if no backward would follow
             _, saved = backend.forward(inputs, True)
-        grad_attention = None if returned.grad_attention is None else by_token(returned.grad_attention)
-        direct = None
-        if returned.grad_topic_vectors is not None and call.with_vectors:
-            through_vectors, direct = backend.topic_vectors_backward(
-                inputs.tokens, saved.attention, returned.grad_topic_vectors.contiguous(), needs.values
+        direct, grad_vectors = None, _contiguous(returned.grad_topic_vectors)
+        if not call.with_vectors:
+            grad_attention = None if returned.grad_attention is None else by_token(returned.grad_attention)
+            upstream = Upstream(or_zeros(returned.grad_output), grad_attention, _contiguous(returned.grad_summary))
+        elif _pools_apart(backend):
+            grad_attention, direct = backend.topic_vectors_backward(
+                inputs.tokens, saved.attention, grad_vectors, needs.values
             )
-            grad_attention = through_vectors if grad_attention is None else through_vectors.add_(grad_attention)
-        upstream = Upstream(returned.grad_output.contiguous(), grad_attention, _contiguous(returned.grad_summary))
+            upstream = Upstream(or_zeros(None), grad_attention, None)
+        else:
+            upstream = Upstream(grad_vectors, None, None)
         values, *others = _listed(backend.backward(inputs, saved, upstream, needs))
         if not needs.values or values is None:
             return None, *others

@@ -68,6 +68,15 @@ void advise_huge_pages([[maybe_unused]] std::uintptr_t address, [[maybe_unused]]
 #endif
 }
 
+struct Scores {
+  void* scores;
+};
+struct ScoreBias {
+  const void* score_bias;
+};
+struct GradScoreBias {
+  void* grad_score_bias;
+};
 struct GradValues {
   void* grad_values;
 };
@@ -99,9 +108,11 @@ void fill(Named& named, GateGradients& x) {
 void fill(Named& named, Upstream& x) { FIELD(attention), FIELD(grad_attention), FIELD(grad_score_bias); }
 void fill(Named& named, ScoreGradients& x) { FIELD(grad_scores), FIELD(grad_queries), FIELD(grad_score_weight); }
 void fill(Named& named, Block& x) { FIELD(begin), FIELD(end), FIELD(block), FIELD(block_dtype); }
-void fill(Named& named, TopicVectors& x) {
-  FIELD(attention), FIELD(vectors), FIELD(grad_attention), FIELD(grad_values);
-}
+void fill(Named& named, TopicVectors& x) { FIELD(scores), FIELD(attention), FIELD(vectors); }
+void fill(Named& named, VectorGradients& x) { FIELD(attention), FIELD(grad_vectors), FIELD(grad_scores); }
+void fill(Named& named, Scores& x) { FIELD(scores); }
+void fill(Named& named, ScoreBias& x) { FIELD(score_bias); }
+void fill(Named& named, GradScoreBias& x) { FIELD(grad_score_bias); }
 void fill(Named& named, GradValues& x) { FIELD(grad_values); }
 void fill(Named& named, ByRow& x) { FIELD(array), FIELD(row_bytes); }
 void fill(Named& named, Transposition& x) { FIELD(source), FIELD(target), FIELD(rows), FIELD(columns), FIELD(threads); }
@@ -123,6 +134,9 @@ struct Work : Layout {
   Index pooled = 0;  // the documents before this one are finished
   Upstream upstream{};
   std::vector<std::unique_ptr<char[]>> arrays;  // of `upstream`
+  VectorGradients of_vectors{};
+  std::vector<double> grad_bias;  // of `of_vectors`
+  void* grad_score_bias = nullptr;
 
   Work(const Kernels& kernels, const Batch& sizes, const Tokens& tokens) : Layout(sizes, tokens), kernels(kernels) {}
 
@@ -155,8 +169,29 @@ struct Work : Layout {
   void score_backward(Chunk chunk, ScoreGradients gradients) { kernels.score_backward(batch, chunk, gradients); }
   void scatter(Block block, GradValues to) { kernels.scatter(with_uses(), upstream, block, to.grad_values); }
   void clear_unused(ByRow rows) { kernels.clear_unused(batch, rows.array, rows.row_bytes); }
+
+  // The topic vectors' forward and backward both start with this.
+  void merge(ScoreBias given) {
+    if (batch.dtype == Dtype::float64) merge_repeats(static_cast<const double*>(given.score_bias));
+    else merge_repeats(static_cast<const float*>(given.score_bias));
+  }
+  void score(Chunk chunk, Scores to) { kernels.score(batch, chunk, to.scores); }
   void topic_vectors(TopicVectors call) { kernels.topic_vectors(batch, call); }
-  void topic_vectors_backward(TopicVectors call) { kernels.topic_vectors_backward(with_uses(), call); }
+  // The first step of a backward, as above.
+  void softmax_backward(VectorGradients given, GradScoreBias to) {
+    of_vectors = given, grad_score_bias = to.grad_score_bias;
+    if (grad_score_bias) grad_bias.resize(batch.tokens), of_vectors.grad_bias = grad_bias.data();
+    kernels.softmax_backward(batch, of_vectors);
+  }
+  void sum_by_slot(Block block) {
+    kernels.sum_by_slot(with_uses(), of_vectors, block);
+    if (!grad_score_bias || block.end < batch.slots) return;
+    if (batch.dtype == Dtype::float64) split_gradient(grad_bias.data(), static_cast<double*>(grad_score_bias));
+    else split_gradient(grad_bias.data(), static_cast<float*>(grad_score_bias));
+  }
+  void scatter_vectors(Block block, GradValues to) {
+    kernels.scatter_vectors(batch, of_vectors, block, by_document(block.begin, block.end).data(), to.grad_values);
+  }
 };
 
 // The method as Python calls it: with its structures' fields as keywords, and running without the GIL.
@@ -194,6 +229,7 @@ PYBIND11_MODULE(_cpu, module) {
         return new Work(kernels_for(instruction_set), sizes, tokens);
       }))
       .def_property_readonly("slots", [](const Work& work) { return work.valid ? work.batch.slots : -1; })
+      .def_property_readonly("tokens", [](const Work& work) { return work.batch.tokens; })
       .def("chunk_end", &Work::chunk_end)
       .def("gather", by_keyword(&Work::gather))
       .def("encode", by_keyword(&Work::encode))
@@ -202,8 +238,12 @@ PYBIND11_MODULE(_cpu, module) {
       .def("score_backward", by_keyword(&Work::score_backward))
       .def("scatter", by_keyword(&Work::scatter))
       .def("clear_unused", by_keyword(&Work::clear_unused))
+      .def("merge", by_keyword(&Work::merge))
+      .def("score", by_keyword(&Work::score))
       .def("topic_vectors", by_keyword(&Work::topic_vectors))
-      .def("topic_vectors_backward", by_keyword(&Work::topic_vectors_backward));
+      .def("softmax_backward", by_keyword(&Work::softmax_backward))
+      .def("sum_by_slot", by_keyword(&Work::sum_by_slot))
+      .def("scatter_vectors", by_keyword(&Work::scatter_vectors));
 }
 
 }  // namespace tae

@@ -47,6 +47,10 @@ struct Reduced {
 template <class T>
 TAE_INLINE Vec<T> exp_in_range(Vec<T> x, double factor = 1) { return Reduced<T>(x, factor).value(); }
 
+// The search for a softmax's peak starts here, and not at minus infinity, which a score may be too.
+template <class T>
+constexpr T lowest = sizeof(T) == 8 ? T(-__DBL_MAX__) : T(-__FLT_MAX__);
+
 // exp(x) for x <= 0.
 template <class T>
 TAE_INLINE Vec<T> decay(Vec<T> x) { return x < -exp_limit<T> ? Vec<T>{} : exp_in_range<T>(x); }

@@ -6,6 +6,7 @@
 #include "score.h"
 #include "score_backward.h"
 #include "topic_vectors.h"
+#include "topic_vectors_backward.h"
 #include "transpose.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
@@ -49,11 +50,26 @@ const Kernels kernels = {
       });
     },
     clear_unused,
-    [](const Batch& batch, const TopicVectors& call) {
-      with_dtype(batch.dtype, [&](auto value) { topic_vectors<decltype(value)>(batch, call); });
+    [](const Batch& batch, const Chunk& chunk, void* scores) {
+      with_key_dtype(chunk, [&](auto value) {
+        using S = decltype(value);
+        with_scorer<S>(batch, chunk, static_cast<Wide<S>*>(scores),
+                       [&](const Scorer& scorer) { scorer.in_parallel(batch, chunk.begin, chunk.end); });
+      });
     },
     [](const Batch& batch, const TopicVectors& call) {
-      with_dtype(batch.dtype, [&](auto value) { topic_vectors_backward<decltype(value)>(batch, call); });
+      with_dtype(batch.dtype, [&](auto value) { VectorPooling<decltype(value)>(batch, call).run(); });
+    },
+    [](const Batch& batch, const VectorGradients& call) {
+      with_dtype(batch.dtype, [&](auto value) { softmax_backward<decltype(value)>(batch, call); });
+    },
+    [](const Batch& batch, const VectorGradients& call, const Block& block) {
+      with_dtype(batch.dtype, [&](auto value) { sum_by_slot<Wide<decltype(value)>>(batch, call, block); });
+    },
+    [](const Batch& batch, const VectorGradients& call, const Block& block, const Use* tokens, void* grad_values) {
+      with_dtype(batch.dtype, [&](auto value) {
+        scatter_vectors(batch, call, block, tokens, static_cast<decltype(value)*>(grad_values));
+      });
     },
     transpose,
 };

@@ -24,6 +24,12 @@ struct Use {
   Index token, document;
 };
 
+// The tokens of one document that use one row. As one token with this bias and weight, they draw the same attention.
+struct Repeats {
+  double bias;    // the highest of theirs
+  double weight;  // the sum of exp(own bias - bias): without biases, their number
+};
+
 // The kernels see neither padding nor unused rows. They number the real tokens from 0 in reading order, and a token's
 // *position* is its number when padding is counted. The rows that those tokens use are numbered from 0 in memory
 // order, and such a number is a *slot*. Without an index, token t has slot t.
@@ -40,6 +46,8 @@ struct Batch {
   const Index* starts;       // [documents + 1]: each document's first token
   const Segment* segments;
   const Index* first_segment;  // [documents + 1]
+  // For the topic vectors alone, whose tokens are merged `Repeats` and have no positions.
+  const Repeats* repeats;  // [tokens]
   // For the backward alone.
   const Use* uses;         // [tokens], by slot and then by token
   const Index* first_use;  // [slots + 1]; null without an index
@@ -114,12 +122,19 @@ struct Block {
   Dtype block_dtype;  // the batch's, or wide
 };
 
-// c_i = sum_j alpha_ij h_j, or its backward.
+// The topic vectors' forward, once every slot is scored.
 struct TopicVectors {
-  const void* attention;  // wide, [positions, topics]
-  void* vectors;          // [documents, topics, width]: the result, or in the backward its gradient
-  void* grad_attention;   // wide, [positions, topics]
-  void* grad_values;      // [rows, width], or null
+  const void* scores;  // wide, [slots, topics]. Without an index it may be `attention`.
+  void* attention;     // wide, [tokens, topics]
+  void* vectors;       // [documents, topics, width]
+};
+
+// Their backward.
+struct VectorGradients {
+  const void* attention;     // wide, [tokens, topics]
+  const void* grad_vectors;  // [documents, topics, width]
+  void* grad_scores;         // wide, [tokens, topics]: `softmax_backward` writes it
+  double* grad_bias;         // [tokens], or null: `sum_by_slot` writes it
 };
 
 struct Transposition {
@@ -143,8 +158,15 @@ struct Kernels {
   void (*scatter)(const Batch&, const Upstream&, const Block&, void* grad_values);
   // Zeroes the rows that have no slot, in an array shaped like the values but for the size of a row.
   void (*clear_unused)(const Batch&, void* array, Index row_bytes);
+
+  // For the topic vectors, these take the places of `encode`, `gate_backward`, `pool_backward` and `scatter`.
+  void (*score)(const Batch&, const Chunk&, void* scores);
   void (*topic_vectors)(const Batch&, const TopicVectors&);
-  void (*topic_vectors_backward)(const Batch&, const TopicVectors&);
+  void (*softmax_backward)(const Batch&, const VectorGradients&);
+  void (*sum_by_slot)(const Batch&, const VectorGradients&, const Block&);
+  // `tokens` are those of the block's slots, by document and then by slot.
+  void (*scatter_vectors)(const Batch&, const VectorGradients&, const Block&, const Use* tokens, void* grad_values);
+
   void (*transpose)(const Transposition&);
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -22,6 +23,9 @@ class Layout {
   std::vector<Index> position_of, slot_of, row_of, starts, first_segment, first_use;
   std::vector<Segment> segments;
   std::vector<Use> uses;
+  std::vector<Repeats> repeats;
+  std::vector<Index> merged_into;  // for each token as it came
+  std::vector<double> parts;       // each one's part in the weight of its `Repeats`
 
  public:
   Batch batch;
@@ -62,7 +66,69 @@ class Layout {
     batch.uses = uses.data();
   }
 
+  // The uses of slots [begin, end), by document and then by slot.
+  std::vector<Use> by_document(Index begin, Index end) const {
+    if (!batch.slot_of) return {uses.begin() + begin, uses.begin() + end};
+    const Use *first = uses.data() + first_use[begin], *last = uses.data() + first_use[end];
+    std::vector<Index> cursor(batch.documents + 1);
+    for (const Use* use = first; use < last; ++use) ++cursor[use->document + 1];
+    std::partial_sum(cursor.begin(), cursor.end(), cursor.begin());
+    std::vector<Use> sorted(last - first);
+    for (const Use* use = first; use < last; ++use) sorted[cursor[use->document]++] = *use;
+    return sorted;
+  }
+
+  // Turns the tokens of each document that use one row into one token. `score_bias` is by position, or null.
+  template <class T>
+  void merge_repeats(const T* score_bias) {
+    const Index given = batch.tokens;
+    merged_into.resize(given);
+    if (batch.slot_of) merge_slots();
+    else std::iota(merged_into.begin(), merged_into.end(), 0);
+    repeats.assign(batch.tokens, {score_bias ? -INFINITY : 0, 0});
+    batch.repeats = repeats.data(), batch.position_of = nullptr;
+    if (!score_bias) {
+      for (const Index token : merged_into) ++repeats[token].weight;
+      return;
+    }
+    parts.resize(given);
+    for (Index token = 0; token < given; ++token) {
+      double& highest = repeats[merged_into[token]].bias;
+      highest = std::max<double>(highest, score_bias[position(token)]);
+    }
+    for (Index token = 0; token < given; ++token) {
+      Repeats& all = repeats[merged_into[token]];
+      const double bias = score_bias[position(token)];
+      all.weight += parts[token] = bias == all.bias ? 1 : std::exp(bias - all.bias);
+    }
+  }
+
+  // From the gradient of the merged tokens' bias to that of `score_bias`, but for its padding.
+  template <class T>
+  void split_gradient(const double* merged, T* grad_score_bias) const {
+    for (Index token = 0; token < Index(merged_into.size()); ++token)
+      grad_score_bias[position(token)] = T(merged[merged_into[token]] * parts[token] / repeats[merged_into[token]].weight);
+  }
+
  private:
+  Index position(Index token) const { return position_of.empty() ? token : position_of[token]; }
+
+  // Without a branch, since none could be predicted.
+  void merge_slots() {
+    std::vector<Index> latest(batch.slots, -1);  // each slot's last merged token
+    Index token = 0, merged = 0;
+    for (Index document = 0; document < batch.documents; ++document) {
+      for (const Index first = merged, end = starts[document + 1]; token < end; ++token) {
+        const Index slot = slot_of[token], is_new = latest[slot] < first;
+        merged_into[token] = latest[slot] += (merged - latest[slot]) & -is_new;
+        slot_of[merged] = slot, merged += is_new;
+      }
+      starts[document + 1] = merged;
+    }
+    slot_of.resize(batch.tokens = merged);
+    segments.clear(), list_segments();
+  }
+
   static std::vector<Index> copied(const void* numbers, bool is_long, Index count) {
     const auto copy = [&](auto* first) { return std::vector<Index>(first, first + count); };
     return is_long ? copy(static_cast<const std::int64_t*>(numbers)) : copy(static_cast<const std::int32_t*>(numbers));

@@ -10,10 +10,6 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
-// Peaks start here, and not at minus infinity, which a score may be too.
-template <class T>
-constexpr T lowest = sizeof(T) == 8 ? T(-__DBL_MAX__) : T(-__FLT_MAX__);
-
 template <class S, class T = Wide<S>>
 class Pooling {
   const Batch& batch;
@@ -44,8 +40,7 @@ class Pooling {
   // Scores slots [begin, end) and pools the documents.
   void run(const Scorer& score, Index begin, Index end) const {
     if (!batch.slot_of) return walk(&score, begin, end);
-    const int threads = threads_for(batch, end - begin);
-    parallel_runs(threads, end - begin, [&](Index from, Index to, int) { score(begin + from, begin + to); });
+    score.in_parallel(batch, begin, end);
     if (documents) walk(nullptr, 0, batch.tokens);
   }
 

@@ -10,6 +10,11 @@ namespace tae::TAE_INSTRUCTION_SET {
 // so that the pooling which follows does not wait for memory.
 struct Scorer {
   virtual void operator()(Index begin, Index end) const = 0;
+
+  void in_parallel(const Batch& batch, Index begin, Index end) const {
+    const int threads = threads_for(batch, end - begin);
+    parallel_runs(threads, end - begin, [&](Index from, Index to, int) { (*this)(begin + from, begin + to); });
+  }
 };
 
 // One tanh for each term: for per-topic weights, and where the factored form would overflow or lose digits.

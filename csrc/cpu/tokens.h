@@ -15,6 +15,10 @@ TAE_INLINE const Use* first_use(const Batch& batch, Index slot) {
   return batch.uses + (batch.first_use ? batch.first_use[slot] : slot);
 }
 
+TAE_INLINE Index length_of(const Batch& batch, Index document) {
+  return batch.starts[document + 1] - batch.starts[document];
+}
+
 // Where a slot's scores lie. With an index there is no padding, and without one a slot is a token.
 TAE_INLINE Index scores_at(const Batch& batch, Index slot) { return position_of(batch, slot) * batch.topics; }
 

@@ -1,104 +1,150 @@
-// The topic vectors c_i = sum_j alpha_ij h_j, and their backward. These are matrix products, but over documents of any
-// length whose rows lie anywhere, which torch's would need padded and gathered.
+// Equations (1) and (3), for a caller who wants the topic vectors c_i = sum_j alpha_ij h_j and not the gate.
+//
+// The batch's repeats are merged, so a row meets a document's topics once.
 #pragma once
 
+#include "exponential.h"
+#include "tile.h"
 #include "tokens.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 
-constexpr int strip_vectors = vector_registers / 8;  // columns are taken in strips of this many vectors
+// A row's columns are shared out in *bands* of four cache lines, and multiplied in *strips* as wide as a tile.
+constexpr int band_vectors = 256 / vector_bytes, strip_vectors = vector_registers / 8;
+template <class T>
+constexpr Index band_columns = band_vectors * lanes<T>;
+template <class T>
+constexpr Index strip_columns = strip_vectors * lanes<T>;
 
-// The vectors of a row from column `first` on. Those past its end read as 0.
-template <class S, class T = Wide<S>>
-TAE_INLINE void load_strip(const S* row, Index first, Index width, Vec<T>* strip) {
-  TAE_UNROLL
-  for (int i = 0; i < strip_vectors; ++i) {
-    const Index at = min(first + i * lanes<T>, width);
-    strip[i] = load(row + at, width - at);
+// Copies the band from column `first` on of `count` rows to `packed`, as [strips, count, strip_vectors].
+template <class T, class Row>
+TAE_INLINE void pack_band(const Row& row_at, Index count, Index first, Index width, Vec<T>* packed) {
+  const auto pack = [&](Index columns) __attribute__((always_inline)) {
+    for (Index row = 0; row < count; ++row) {
+      const auto* source = row_at(row) + first;
+      TAE_UNROLL
+      for (int i = 0; i < band_vectors; ++i) {
+        const Index at = min(i * lanes<T>, columns);
+        packed[(i / strip_vectors * count + row) * strip_vectors + i % strip_vectors] = load(source + at, columns - at);
+      }
+    }
+  };
+  first + band_columns<T> <= width ? pack(band_columns<T>) : pack(width - first);
+}
+
+// Calls step(i, at, count) for each vector of the strip from column `first` on. `count` may be 0.
+template <class T, class Step>
+TAE_INLINE void along_strip(Index first, Index width, const Step& step) {
+  if (first + strip_columns<T> <= width) {
+    TAE_UNROLL
+    for (int i = 0; i < strip_vectors; ++i) step(i, first + i * lanes<T>, lanes<T>);
+  } else {
+    TAE_UNROLL
+    for (int i = 0; i < strip_vectors; ++i) {
+      const Index at = min(first + i * lanes<T>, width);
+      step(i, at, width - at);
+    }
+  }
+}
+
+// Runs first(document, piece, thread) on each of a document's pieces(document), and then `second` on each of its
+// `second_pieces`. One thread takes a short document whole, while it is in its cache. A long one is shared out.
+template <class Pieces, class First, class Second>
+void in_two_steps(const Batch& batch, const Pieces& pieces, const First& first, Index second_pieces,
+                  const Second& second) {
+  const Index short_length = max(2 * Segment::capacity, batch.tokens / (4 * batch.threads));
+  const auto is_long = [&](Index document) { return length_of(batch, document) > short_length; };
+  parallel_runs(threads_for(batch, batch.tokens), batch.documents, [&](Index begin, Index end, int thread) {
+    for (Index document = begin; document < end; ++document) {
+      if (is_long(document)) continue;
+      for (Index piece = 0; piece < pieces(document); ++piece) first(document, piece, thread);
+      for (Index piece = 0; piece < second_pieces; ++piece) second(document, piece, thread);
+    }
+  });
+  for (Index document = 0; document < batch.documents; ++document) {
+    const auto share_out = [&](Index count, const auto& step) {
+      parallel_runs(batch.threads, count, [&](Index begin, Index end, int thread) {
+        for (Index piece = begin; piece < end; ++piece) step(document, piece, thread);
+      });
+    };
+    if (is_long(document)) share_out(pieces(document), first), share_out(second_pieces, second);
   }
 }
 
 template <class S, class T = Wide<S>>
-TAE_INLINE void store_strip(S* row, Index first, Index width, const Vec<T>* strip) {
-  for (Index at = first; at < min(first + strip_vectors * lanes<T>, width); at += lanes<T>)
-    store(row + at, *strip++, width - at);
-}
+class VectorPooling {
+  static constexpr Index span = 128;  // tokens that are summed alone, which keeps long documents accurate
 
-// A piece of work is one strip of one document. Each segment is summed alone, which keeps long documents accurate.
-template <class S, class T = Wide<S>>
-void topic_vectors(const Batch& batch, const TopicVectors& call) {
-  constexpr int group = 4;  // of topics
-  const Index topics = batch.topics, width = batch.width, strips = ceil_div(width, strip_vectors * lanes<T>);
-  const Scratch<T> totals(batch.threads, ceil_div(topics, group) * group * strip_vectors);
-  parallel_runs(batch.threads, batch.documents * strips, [&](Index from, Index to, int thread) {
-    for (Index piece = from; piece < to; ++piece) {
-      const Index document = piece / strips, first = piece % strips * strip_vectors * lanes<T>;
-      totals.clear(thread);
-      for (Index segment = batch.first_segment[document]; segment < batch.first_segment[document + 1]; ++segment) {
-        const Index begin = batch.segments[segment].begin, tokens = batch.segments[segment].end - begin;
-        Vec<T> states[Segment::capacity][strip_vectors];
-        for (Index token = 0; token < tokens; ++token)
-          load_strip(state_of<S>(batch, begin + token), first, width, states[token]);
-        for (Index topic = 0; topic < topics; topic += group) {
-          Vec<T> sums[group * strip_vectors] = {};
-          for (Index token = 0; token < tokens; ++token) {
-            const T* attention = static_cast<const T*>(call.attention) + position_of(batch, begin + token) * topics;
-            TAE_UNROLL
-            for (int i = 0; i < group * strip_vectors; ++i)
-              sums[i] += attention[min(topic + i / strip_vectors, topics - 1)] * states[token][i % strip_vectors];
-          }
-          TAE_UNROLL
-          for (int i = 0; i < group * strip_vectors; ++i) totals[thread][topic * strip_vectors + i] += sums[i];
-        }
-      }
-      for (Index topic = 0; topic < topics; ++topic)
-        store_strip(static_cast<S*>(call.vectors) + (document * topics + topic) * width, first, width,
-                    totals[thread] + topic * strip_vectors);
-    }
-  });
-}
-
-// dalpha_ij = dc_i . h_j, and dh_j = sum_i alpha_ij dc_i, summed over a slot's tokens.
-template <class S, class T = Wide<S>>
-void topic_vectors_backward(const Batch& batch, const TopicVectors& call) {
+  const Batch& batch;
+  const TopicVectors& call;
   const Index topics = batch.topics, width = batch.width;
-  const S* const grad_vectors = static_cast<const S*>(call.vectors);
-  parallel_for(batch.threads, 0, batch.first_segment[batch.documents], [&](Index segment) {
-    const auto [document, begin, end] = batch.segments[segment];
-    for (Index topic = 0; topic < topics; topic += lanes<T>) {
-      const S* rows[lanes<T>];
-      for (Index i = 0; i < lanes<T>; ++i)
-        rows[i] = grad_vectors + (document * topics + min(topic + i, topics - 1)) * width;
-      for (Index token = begin; token < end; ++token) {
-        const S* state = state_of<S>(batch, token);
-        Vec<T> products[lanes<T>] = {};
-        along<T>(width, [&](Index at, Index count) __attribute__((always_inline)) {
-          const Vec<T> x = load(state + at, count);
+  T* const attention = static_cast<T*>(call.attention);
+  const Scratch<T> states{batch.threads, span * band_vectors}, totals{batch.threads, topics * band_vectors};
+
+ public:
+  VectorPooling(const Batch& batch, const TopicVectors& call) : batch(batch), call(call) {}
+
+  void run() const {
+    in_two_steps(
+        batch, [&](Index) { return ceil_div(topics, lanes<T>); },
+        [&](Index document, Index piece, int) { attend(document, piece * lanes<T>); }, ceil_div(width, band_columns<T>),
+        [&](Index document, Index band, int thread) { pool(document, band * band_columns<T>, thread); });
+  }
+
+ private:
+  // The softmax of the vector of topics from `at` on.
+  void attend(Index document, Index at) const {
+    const Index begin = batch.starts[document], end = batch.starts[document + 1], count = topics - at;
+    const T* const scores = static_cast<const T*>(call.scores) + at;
+    T* const alpha = attention + at;
+    Vec<T> peak = splat(lowest<T>), mass{};
+    for (Index token = begin; token < end; ++token) {
+      const Vec<T> score = load(scores + slot_of(batch, token) * topics, count) + T(batch.repeats[token].bias);
+      store(alpha + token * topics, score, count);
+      peak = max(peak, score);
+    }
+    for (Index first = begin; first < end; first += span) {
+      Vec<T> part{};
+      for (Index token = first; token < min(first + span, end); ++token) {
+        const Vec<T> power = decay<T>(load(alpha + token * topics, count) - peak) * T(batch.repeats[token].weight);
+        store(alpha + token * topics, power, count);
+        part += power;
+      }
+      mass += part;
+    }
+    const Vec<T> scale = 1 / max(mass, splat(T(1)));  // the mass is less only where no token can be attended to
+    for (Index token = begin; token < end; ++token)
+      store(alpha + token * topics, load(alpha + token * topics, count) * scale, count);
+  }
+
+  // The band of the document's vectors from column `band` on.
+  void pool(Index document, Index band, int thread) const {
+    const Index begin = batch.starts[document], end = batch.starts[document + 1];
+    S* const vectors = static_cast<S*>(call.vectors) + document * topics * width;
+    for (Index first = begin; first == begin || first < end; first += span) {
+      const Index tokens = min(span, end - first);
+      const auto state = [&](Index token) { return state_of<S>(batch, first + token); };
+      pack_band<T>(state, tokens, band, width, states[thread]);
+      const Vec<T>* strip = states[thread];
+      Vec<T>* total = totals[thread];
+      for (Index column = band; column < min(band + band_columns<T>, width); column += strip_columns<T>) {
+        by_tiles<tile_rows<strip_vectors>>(0, topics, [&](Index topic, auto size) __attribute__((always_inline)) {
+          constexpr int rows = size;
+          const T* alpha[rows];
+          for (int row = 0; row < rows; ++row) alpha[row] = attention + first * topics + topic + row;
+          const Tile<T, rows, strip_vectors> tile(alpha, topics, strip, tokens, [](Index) {});
           TAE_UNROLL
-          for (Index i = 0; i < lanes<T>; ++i) products[i] += x * load(rows[i] + at, count);
+          for (int row = 0; row < rows; ++row, total += strip_vectors)
+            along_strip<T>(column, width, [&](int i, Index at, Index count) __attribute__((always_inline)) {
+              const Vec<T> sum = first == begin ? tile.sums[row][i] : tile.sums[row][i] + total[i];
+              if (first + span < end) total[i] = sum;
+              else store(vectors + (topic + row) * width + at, sum, count);
+            });
         });
-        T* target = static_cast<T*>(call.grad_attention) + position_of(batch, token) * topics + topic;
-        store(target, sum_each<T>(products), topics - topic);
+        strip += tokens * strip_vectors;
       }
     }
-  });
-  if (!call.grad_values) return;
-  parallel_for(batch.threads, 0, batch.slots, [&](Index slot) {
-    for (Index first = 0; first < width; first += strip_vectors * lanes<T>) {
-      Vec<T> totals[strip_vectors] = {};
-      for (const Use *use = first_use(batch, slot), *last = first_use(batch, slot + 1); use < last; ++use) {
-        const T* attention = static_cast<const T*>(call.attention) + position_of(batch, use->token) * topics;
-        Vec<T> sums[strip_vectors] = {}, strip[strip_vectors];
-        for (Index topic = 0; topic < topics; ++topic) {
-          load_strip(grad_vectors + (use->document * topics + topic) * width, first, width, strip);
-          TAE_UNROLL
-          for (int i = 0; i < strip_vectors; ++i) sums[i] += attention[topic] * strip[i];
-        }
-        for (int i = 0; i < strip_vectors; ++i) totals[i] += sums[i];
-      }
-      store_strip(static_cast<S*>(call.grad_values) + row_of(batch, slot) * width, first, width, totals);
-    }
-  });
-}
+  }
+};
 
 }  // namespace tae::TAE_INSTRUCTION_SET

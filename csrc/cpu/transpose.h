@@ -8,20 +8,20 @@ namespace tae::TAE_INSTRUCTION_SET {
 
 // Dealing the lanes of a square out to even and odd rotates the bits of their numbers by one. After as many deals as a
 // row's number has bits, rows and columns have changed places.
-template <Index done = 1>
-TAE_INLINE void transpose_square(Vec<float>* square) {
-  if constexpr (done < lanes<float>) {
-    constexpr Index half = lanes<float> / 2;
-    constexpr auto every_lane = std::make_index_sequence<lanes<float>>();
-    Vec<float> dealt[lanes<float>];
+template <class T, Index done = 1>
+TAE_INLINE void transpose_square(Vec<T>* square) {
+  if constexpr (done < lanes<T>) {
+    constexpr Index half = lanes<T> / 2;
+    constexpr auto every_lane = std::make_index_sequence<lanes<T>>();
+    Vec<T> dealt[lanes<T>];
     TAE_UNROLL
     for (Index i = 0; i < half; ++i) {
-      dealt[i] = alternate<float, 0>(square[2 * i], square[2 * i + 1], every_lane);
-      dealt[half + i] = alternate<float, 1>(square[2 * i], square[2 * i + 1], every_lane);
+      dealt[i] = alternate<T, 0>(square[2 * i], square[2 * i + 1], every_lane);
+      dealt[half + i] = alternate<T, 1>(square[2 * i], square[2 * i + 1], every_lane);
     }
     TAE_UNROLL
-    for (Index i = 0; i < lanes<float>; ++i) square[i] = dealt[i];
-    transpose_square<2 * done>(square);
+    for (Index i = 0; i < lanes<T>; ++i) square[i] = dealt[i];
+    transpose_square<T, 2 * done>(square);
   }
 }
 
@@ -35,7 +35,7 @@ inline void transpose(const Transposition& call) {
         TAE_UNROLL
         for (Index i = 0; i < side; ++i)
           square[i] = load(call.source + min(row + i, end - 1) * call.columns + column, call.columns - column);
-        transpose_square(square);
+        transpose_square<float>(square);
         TAE_UNROLL
         for (Index i = 0; i < side; ++i)
           if (column + i < call.columns) store(call.target + (column + i) * call.rows + row, square[i], end - row);

@@ -1,5 +1,6 @@
 """The C++ kernels of csrc/cpu around torch's matrix product. docs/cpu.md has the design."""
 
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -7,10 +8,9 @@ from torch import Tensor
 
 from tae_fast import products
 from tae_fast.backends import cpu_tanh_cache as tanh_cache
-from tae_fast.backends.cpu_chunks import Batch, Chunks
+from tae_fast.backends.cpu_chunks import Chunks
 from tae_fast.backends.extension import address, load_extension
 from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, Upstream
-from tae_fast.tokens import Tokens
 
 
 def check(device: torch.device) -> None:
@@ -29,36 +29,42 @@ def instruction_set() -> str:
 
 def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     chunks, tokens = Chunks(inputs, instruction_set()), inputs.tokens
-    dtype, wide = chunks.dtype, chunks.wide
-    output = chunks.empty(tokens.documents, chunks.width, dtype)
+    kernels, dtype, wide = chunks.kernels, chunks.dtype, chunks.wide
     attention = chunks.empty(chunks.total, chunks.topics, wide)
     scores = attention if tokens.index is None else chunks.empty(chunks.slots, chunks.topics, wide)
     summary = chunks.empty(tokens.documents, chunks.width if inputs.feature_gate else chunks.topics, wide)
     kept = chunks.empty(*inputs.kept_shape(training), dtype, sparse=8 * chunks.slots < chunks.rows)
-    encoding = {
-        **chunks.gate,
-        "score_bias": address(inputs.score_bias),
-        "scores": scores.data_ptr(),
-        "attention": attention.data_ptr(),
-        "summary": summary.data_ptr(),
-        "output": output.data_ptr(),
-    }
-    in_place = training and not chunks.per_topic and chunks.slots == chunks.rows and dtype == chunks.product
+    pooling = {"scores": scores.data_ptr(), "attention": attention.data_ptr()}
 
+    if inputs.with_vectors:
+        _for_each_chunk_of_keys(chunks, kept, training, kernels.score, {"scores": scores.data_ptr()})
+        vectors = tokens.values.new_empty(tokens.documents, chunks.topics, chunks.width)
+        products.prefer_huge_pages(vectors)
+        kernels.topic_vectors(**pooling, vectors=vectors.data_ptr())
+        return vectors, Saved(attention, summary.zero_(), kept)
+
+    output = chunks.empty(tokens.documents, chunks.width, dtype)
+    pooling.update(chunks.gate, score_bias=address(inputs.score_bias))
+    pooling.update(summary=summary.data_ptr(), output=output.data_ptr())
+    _for_each_chunk_of_keys(chunks, kept, training, kernels.encode, pooling)
+    if chunks.slots == 0:
+        kernels.encode(**chunks.chunk(kept, None, 0, 0, range(chunks.topics)), **pooling)
+    if tokens.real is not None:
+        chunks.clear_unused(attention)
+    return output, Saved(attention, summary, kept)
+
+
+def _for_each_chunk_of_keys(
+    chunks: Chunks, kept: Tensor, training: bool, kernel: Callable[..., None], keywords: dict[str, int]
+) -> None:
+    in_place = training and not chunks.per_topic and chunks.slots == chunks.rows and chunks.dtype == chunks.product
     for begin, end in chunks.slot_ranges():
         keep = None if not training else chunks.room_for_tanh(kept, begin, end) if chunks.per_topic else kept
         states, place = chunks.states(begin, end), kept[begin:end] if in_place else None
         for topics, key_weight in chunks.topic_ranges():
             keys = chunks.project(states, key_weight.t(), "keys", chunks.product, place)
-            chunk = chunks.chunk(keys, None if keys is place else keep, begin, end, topics)
-            chunks.kernels.encode(**chunk, **encoding)
+            kernel(**chunks.chunk(keys, None if keys is place else keep, begin, end, topics), **keywords)
             del keys  # so that the next product can have their memory
-
-    if chunks.slots == 0:
-        chunks.kernels.encode(**chunks.chunk(kept, None, 0, 0, range(chunks.topics)), **encoding)
-    if tokens.real is not None:
-        chunks.clear_unused(attention)
-    return output, Saved(attention, summary, kept)
 
 
 def _gate_backward(
@@ -89,11 +95,24 @@ def _gate_backward(
 def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
     chunks = Chunks(inputs, instruction_set())
     grad_score_bias = saved.attention.new_zeros(chunks.total) if needs.score_bias else None
-    grad_gate = _gate_backward(chunks, saved, upstream, needs, grad_score_bias)
+    kernels, wide = chunks.kernels, chunks.wide
+    if inputs.with_vectors:  # the gate has no part in them
+        grad_gate: list[Tensor | None] = [torch.zeros_like(inputs.gate_down), torch.zeros_like(inputs.gate_up)]
+    else:
+        grad_gate = _gate_backward(chunks, saved, upstream, needs, grad_score_bias)
     if not needs.softmax:
         return Gradients(None, None, None, None, *grad_gate)
 
-    kernels, wide = chunks.kernels, chunks.wide
+    pool_backward, scatter = kernels.pool_backward, kernels.scatter
+    if inputs.with_vectors:
+        pool_backward, scatter = kernels.sum_by_slot, kernels.scatter_vectors
+        by_token = chunks.empty(kernels.tokens, chunks.topics, wide)
+        kernels.softmax_backward(
+            attention=saved.attention.data_ptr(),
+            grad_vectors=upstream.output.data_ptr(),
+            grad_scores=by_token.data_ptr(),
+            grad_score_bias=address(grad_score_bias),
+        )
     grad_values = chunks.empty(chunks.rows, chunks.width, chunks.dtype) if needs.values else None
     grad_key_weight = torch.zeros_like(chunks.key_weight, dtype=wide) if needs.key_weight else None
     grad_queries, grad_score_weight = torch.zeros_like(chunks.queries), torch.zeros_like(chunks.score_weight)
@@ -102,7 +121,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
 
     for begin, end in chunks.slot_ranges():
         grad_scores = chunks.buffer("grad_scores", end - begin, chunks.topics, wide)
-        kernels.pool_backward(**chunks.block(grad_scores, begin, end))
+        pool_backward(**chunks.block(grad_scores, begin, end))
         if not needs.scoring:
             continue
         kept = tanh_cache.find(saved.kept, (begin, end)) if chunks.per_topic else saved.kept
@@ -126,7 +145,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
                 products.project(grad_keys, key_weight, through_keys, add=True)
 
         if grad_values is not None:
-            kernels.scatter(**chunks.block(through_keys, begin, end), grad_values=grad_values.data_ptr())
+            scatter(**chunks.block(through_keys, begin, end), grad_values=grad_values.data_ptr())
             del through_keys
 
     if grad_values is not None:
@@ -134,29 +153,3 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
     if grad_key_weight is not None and chunks.per_topic:
         grad_key_weight = grad_key_weight.view_as(inputs.key_weight)
     return Gradients(grad_values, grad_queries, grad_key_weight, grad_score_weight, *grad_gate, grad_score_bias)
-
-
-def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:
-    batch = Batch(tokens, attention.shape[1], instruction_set())
-    vectors = tokens.values.new_empty(tokens.documents, batch.topics, batch.width)
-    batch.kernels.topic_vectors(
-        attention=attention.data_ptr(), vectors=vectors.data_ptr(), grad_attention=0, grad_values=0
-    )
-    return vectors
-
-
-def topic_vectors_backward(
-    tokens: Tokens, attention: Tensor, grad_vectors: Tensor, needs_values: bool
-) -> tuple[Tensor, Tensor | None]:
-    batch = Batch(tokens, attention.shape[1], instruction_set())
-    grad_attention = batch.empty(batch.total, batch.topics, attention.dtype)
-    grad_values = batch.empty(batch.rows, batch.width, batch.dtype) if needs_values else None
-    batch.kernels.topic_vectors_backward(
-        attention=attention.data_ptr(),
-        vectors=grad_vectors.data_ptr(),
-        grad_attention=grad_attention.data_ptr(),
-        grad_values=address(grad_values),
-    )
-    if grad_values is not None:
-        batch.clear_unused(grad_values)
-    return grad_attention, grad_values

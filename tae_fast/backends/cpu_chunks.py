@@ -75,6 +75,8 @@ class Chunks(Batch):
     def __init__(self, inputs: Inputs, instruction_set: str) -> None:
         topics, self.attention_dim = inputs.queries.shape
         super().__init__(inputs.tokens, topics, instruction_set)
+        if inputs.with_vectors:
+            self.kernels.merge(score_bias=address(inputs.score_bias))
         self.per_topic = inputs.per_topic
         self.wide = self.product = accumulation_dtype(self.dtype)
         self.key_weight = inputs.key_weight.view(-1, self.width) if self.per_topic else inputs.key_weight

@@ -44,6 +44,7 @@ class Inputs(Differentiable[Tensor]):
 
     tokens: Tokens
     feature_gate: bool
+    with_vectors: bool = False  # whether the topic vectors take the output's place; see `SeparateVectors`
 
     @property
     def per_topic(self) -> bool:
@@ -70,7 +71,7 @@ class Saved(NamedTuple):
 class Upstream(NamedTuple):
     """The loss's gradients in the forward's results. None stands for zeros."""
 
-    output: Tensor  # [B, D] in the inputs' dtype
+    output: Tensor  # shaped like the forward's, in the inputs' dtype
     # [T, N], wide. Where the attention is exactly 0 it has no effect, whatever it holds: padding may get NaN, and an
     # entropy's gradient is infinite where a weight has underflowed.
     attention: Tensor | None
@@ -105,12 +106,19 @@ class Backend(Protocol):
     def forward(self, inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
         """The output, [B, D] in the inputs' dtype.
 
+        With `inputs.with_vectors` it is the topic vectors, [B, N, D]. `Saved` keeps its shapes, but only this backend's
+        backward then reads it, and only the output gets a gradient.
+
         Bad offsets and indices are refused here before they become addresses: by `Tokens.check`, or by a cheaper test
         of the same conditions with the same messages. The other functions only get tokens that a forward has taken.
         """
 
     def backward(self, inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
         """With shared weights and `needs.scoring`, `saved` comes from a forward with `training`."""
+
+
+class SeparateVectors(Backend, Protocol):
+    """A backend may instead pool the topic vectors in a pass of their own. It then ignores `Inputs.with_vectors`."""
 
     def topic_vectors(self, tokens: Tokens, attention: Tensor) -> Tensor:
         """c_i = sum_j alpha_ij h_j: [B, N, D] in the values' dtype, zeros for a document without a real token."""

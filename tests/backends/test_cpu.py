@@ -10,7 +10,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from problems import (
-    EXTRAS,
     assert_accurate,
     assert_identical,
     assert_near,
@@ -26,6 +25,7 @@ from problems import (
 from tae_fast import TAE
 from tae_fast import products as cpu_products
 from tae_fast.backends import cpu, cpu_chunks, cpu_tanh_cache
+from tae_fast.tokens import Tokens
 from targets import CPU, CPU_VARIANTS
 
 every_variant = pytest.mark.parametrize("kernels", CPU_VARIANTS, ids=str, indirect=True)
@@ -34,7 +34,7 @@ every_variant = pytest.mark.parametrize("kernels", CPU_VARIANTS, ids=str, indire
 def small_inputs():
     """Large enough for our kernels to start threads, and too small for torch's product to."""
     shapes = (3, 2), (2, 2), (2,), (1, 3), (3, 1)
-    tokens = cpu.Tokens.of(torch.randn(4, 20, 2), None, None, None, None)
+    tokens = Tokens.of(torch.randn(4, 20, 2), None, None, None, None)
     return cpu.Inputs(tokens.values, *map(torch.randn, shapes), tokens=tokens, feature_gate=False)
 
 
@@ -129,11 +129,23 @@ def test_no_keys_are_kept_where_no_gradient_needs_them(architecture, trained):
 
 
 @every_variant
-@pytest.mark.parametrize("layout", ["padded", "indexed"])
-def test_topic_vectors_of_many_topics_and_columns(kernels, set_threads, layout):
-    set_threads(2)
-    sizes = {"length": 150, "width": 150, "topics": 35}
-    assert_accurate(make_problem(kernels, {"gate": "feature"}, layout=layout, extras=EXTRAS, **sizes), kernels)
+@pytest.mark.parametrize(
+    "layout, dtype, threads, sizes",
+    [
+        ("padded", torch.float32, 2, {"length": 150, "width": 150, "topics": 35}),
+        ("indexed", torch.float32, 3, {"length": 150, "width": 300, "topics": 47, "batch": 9, "rows": 200}),
+        ("indexed", torch.bfloat16, 2, {"length": 1500, "width": 270, "topics": 7, "rows": 1200}),
+        ("packed", torch.float64, 1, {"length": 1000, "width": 65, "topics": 9}),
+    ],
+    ids=str,
+)
+def test_topic_vectors_across_tiles_spans_and_chunks(kernels, monkeypatch, set_threads, layout, dtype, threads, sizes):
+    monkeypatch.setattr(cpu_chunks, "CHUNK_ROWS", 40)
+    set_threads(threads)
+    options = {"layout": layout, "dtype": dtype, "mask": "holes", "extras": ["topic_vectors"], "biased": True}
+    problem = make_problem(kernels, {"gate": "feature"}, **options, **sizes)
+    problem.mask[1, 100:] = problem.mask[2:4] = False
+    assert_accurate(problem, kernels)
 
 
 def test_an_infinite_gradient_at_attention_of_zero_has_no_effect():

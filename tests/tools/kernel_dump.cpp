@@ -39,7 +39,8 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
   std::vector<S> output(width), vectors(topics * width), grad_values(values), direct(values);
   Wide keys = noise<T>(slots * columns, 1 + query_size), queries = noise<T>(topics * size, query_size);
   Wide score_weight = noise<T>(columns, 0.3), down = noise<T>(units * gated), up = noise<T>(units * gated);
-  Wide through_keys = noise<T>(slots * width), attention(tokens * topics), grad_attention(attention), summary(gated);
+  Wide through_keys = noise<T>(slots * width), attention(tokens * topics), summary(gated);
+  Wide grad_attention = noise<T>(tokens * topics), merged(attention), by_token(attention);
   Wide kept(rows * columns);  // room enough in either dtype
   Wide scores(slots * topics), grad_scores(scores), grad_queries(topics * size), grad_score_weight(columns);
   Wide grad_logits(gated), bottleneck(units), grad_bottleneck(units), direction(width), alignment(2 * tokens);
@@ -60,9 +61,6 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
 
   const Encoding encoding{gate, bias.data(), scores.data(), attention.data(), summary.data(), output.data()};
   kernels.encode(batch, chunk, 0, 1, encoding);
-  const TopicVectors pooled{attention.data(), vectors.data(), grad_attention.data(), direct.data()};
-  kernels.topic_vectors(batch, pooled);
-  kernels.topic_vectors_backward(batch, pooled);
   const GateGradients of_gate{summary.data(), nullptr, grad_logits.data(), bottleneck.data(),
                               grad_bottleneck.data(), grad_output.data()};
   kernels.gate_backward(batch, gate, of_gate, upstream);
@@ -71,9 +69,19 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
   kernels.scatter(batch, upstream, {0, slots, through_keys.data(), wide}, grad_values.data());
   kernels.clear_unused(batch, grad_values.data(), width * sizeof(S));
 
-  for (const Wide& result : {attention, summary, grad_logits, grad_bottleneck}) print(sizeof(T), result);
+  Layout merging({dtype, values.data(), rows, width, 1, topics, 1}, indexed);
+  merging.merge_repeats(bias.data()), merging.list_uses();
+  const VectorGradients of_vectors{merged.data(), values.data(), by_token.data(), nullptr};
+  Wide by_slot(scores);
+  kernels.topic_vectors(merging.batch, {scores.data(), merged.data(), vectors.data()});
+  kernels.softmax_backward(merging.batch, of_vectors);
+  kernels.sum_by_slot(merging.batch, of_vectors, {0, slots, by_slot.data(), wide});
+  kernels.scatter_vectors(merging.batch, of_vectors, {0, slots, through_keys.data(), wide},
+                          merging.by_document(0, slots).data(), direct.data());
+
+  for (const Wide& result : {attention, summary, grad_logits, grad_bottleneck, merged}) print(sizeof(T), result);
   // These depend on what was rounded to the batch's dtype.
-  for (const Wide& result : {grad_attention, keys, grad_queries, grad_score_weight, grad_bias}) print(sizeof(S), result);
+  for (const Wide& result : {by_slot, keys, grad_queries, grad_score_weight, grad_bias}) print(sizeof(S), result);
   for (const auto& result : {output, vectors, grad_values, direct}) {
     Wide widened(result.size());
     const Index count = result.size() / width;

@@ -74,5 +74,6 @@ def activate(target, monkeypatch):
         return call
 
     for name in "forward", "backward", "topic_vectors", "topic_vectors_backward":
-        monkeypatch.setattr(module, name, counted(name, getattr(module, name)))
+        if hasattr(module, name):  # a backend that fuses the topic vectors has only the first two
+            monkeypatch.setattr(module, name, counted(name, getattr(module, name)))
     return calls
