@@ -4,10 +4,10 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
 endif()
 include(../openmp.cmake)
 
-pybind11_add_module(_cpu NO_EXTRAS bindings.cpp)
+pybind11_add_module(_cpu NO_EXTRAS bindings.cpp classify/bindings.cpp)
 
 function(add_kernels name)
-  add_library(${name} OBJECT kernels.cpp)
+  add_library(${name} OBJECT kernels.cpp classify/kernels.cpp)
   target_compile_definitions(${name} PRIVATE TAE_INSTRUCTION_SET=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN})
   target_link_libraries(${name} PUBLIC tae_openmp)

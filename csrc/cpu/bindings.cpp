@@ -206,7 +206,10 @@ auto by_keyword(void (Work::*method)(Structures...)) {
 
 }  // namespace
 
+void bind_classifier(py::module_ module);  // in classify/
+
 PYBIND11_MODULE(_cpu, module) {
+  bind_classifier(module.def_submodule("classify"));
   export_dtypes(module);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
