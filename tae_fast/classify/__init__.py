@@ -8,8 +8,9 @@ from tae_fast.classify.networks.frozen import freeze
 from tae_fast.classify.networks.models import TAEXMLCNN, TAEBertXML, TAEBiLSTM, VanillaTAE
 
 if TYPE_CHECKING:
-    from tae_fast.classify.fitting import fit
-    from tae_fast.classify.model import Model, load
+    from tae_fast.classify.classifier import Classifier, load
+    from tae_fast.classify.classifier import Classifier as Model
+    from tae_fast.classify.training.fitting import fit
 
 __all__ = [
     "TAEXMLCNN",
@@ -17,6 +18,7 @@ __all__ = [
     "AttentionXML",
     "BertXML",
     "BiLSTMAttention",
+    "Classifier",
     "Model",
     "TAEBertXML",
     "TAEBiLSTM",
@@ -29,9 +31,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The names that need the `classify` extra are imported on first use."""
-    if name not in ("Model", "fit", "load"):
+    if name not in ("Classifier", "Model", "fit", "load"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(import_module(f"{__name__}.{'fitting' if name == 'fit' else 'model'}"), name)
+        module = import_module(f"{__name__}.{'training.fitting' if name == 'fit' else 'classifier'}")
+        return getattr(module, "Classifier" if name == "Model" else name)
     except ModuleNotFoundError as error:
         raise ImportError(f"{name} needs the `classify` extra: pip install 'tae_fast[classify]'") from error

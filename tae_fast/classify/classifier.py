@@ -1,28 +1,52 @@
-"""A network with the words and labels that give its numbers meaning."""
+"""A trained classifier: what `fit` and `load` return."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tae_fast.classify.data.corpus import Corpus
-from tae_fast.classify.data.documents import Lists, pack
-from tae_fast.classify.data.vocabulary import Spellings, Vocabulary
-from tae_fast.classify.data.words import split_words
-from tae_fast.classify.metrics import CUTOFFS, Propensity, measure
-from tae_fast.classify.networks.batch import Batch
-from tae_fast.classify.networks.frozen import freeze
-from tae_fast.classify.networks.models import VanillaTAE
-from tae_fast.classify.settings import Settings, build
-from tae_fast.functional import Attention
+from tae_fast.classify import devices, encoders, explain, forks, metrics
+from tae_fast.classify import evidence as reasons
+from tae_fast.classify.calibration import Calibration
+from tae_fast.classify.data.corpus import Corpus, as_corpus, as_texts
+from tae_fast.classify.data.documents import Cuts, Texts
+from tae_fast.classify.data.layout import Layout
+from tae_fast.classify.data.parts import Part, in_parts
+from tae_fast.classify.data.vocabulary import Vocabulary
+from tae_fast.classify.errors import SettingError, TextsCut
+from tae_fast.classify.metrics import Propensity
+from tae_fast.classify.networks.catalog import build
+from tae_fast.classify.networks.models import TAEClassifier
+from tae_fast.classify.networks.network import WordNetwork
+from tae_fast.classify.options import COUNT, POSITIVE
+from tae_fast.classify.settings import Settings
+from tae_fast.classify.storage import format as storage
+from tae_fast.classify.storage import writing
+from tae_fast.classify.storage.format import Description, Run
 
-PREDICTED_AT_ONCE = 512  # documents, by Vanilla-TAE. The more there are, the more words they share.
-TRUSTED = 0.5  # the share of known words below which a text's probabilities are scaled down, by the shortfall squared
+Threshold = float | str  # a number, "auto" or "precision=P"
+TEXTS_AT_ONCE = 4096
+
+forks.allow()
+
+
+class Prediction(NamedTuple):
+    labels: list[str]  # the likeliest first
+    scores: list[float]
+
+
+class Explained(NamedTuple):
+    labels: list[str]
+    scores: list[float]
+    evidence: list[list[reasons.Span]]  # for each label, the strongest first
 
 
 class _WithoutNoise(TorchFunctionMode):
@@ -34,126 +58,261 @@ class _WithoutNoise(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Prediction(NamedTuple):
-    labels: list[str]  # the likeliest first
-    scores: list[float]  # each label's own probability
-
-
-@dataclass
+@dataclass(eq=False, repr=False)
 class Classifier:
+    """Gives texts their labels. Texts are a list, an array or a DataFrame's column; a missing one counts as empty."""
+
     settings: Settings
     vocabulary: Vocabulary
+    network: WordNetwork
     label_counts: dict[str, int]  # in the order of the network's outputs: the training documents that have the label
-    documents: int  # in the training files
-    network: Any
+    documents: int  # that it has learned from
+    run: Run
+    label_rule: str | None = None  # by which the training file's labels were split
+    calibration: Calibration = field(default_factory=Calibration)
+    training: bool = False  # whether its weights still change
+    cuts: Cuts = field(default_factory=Cuts)  # of all the texts that it has been given
+    _warned: bool = False
 
     @classmethod
-    def restore(
-        cls,
-        settings: Settings,
-        vocabulary: Vocabulary,
-        label_counts: dict[str, int],
-        documents: int,
-        weights: Mapping[str, Tensor],
-        backend: str = "auto",
-    ) -> "Classifier":
-        """From a network's state dict, whose tensors it takes over."""
-        with torch.device("meta"), _WithoutNoise():
-            network = build(settings, len(vocabulary), len(label_counts), backend)
+    def restore(cls, model: Description, weights: Mapping[str, Tensor], backend: str = "auto") -> "Classifier":
+        """Takes over the tensors of `weights`, the network's state dict."""
+        settings, labels = model.settings, len(model.label_counts)
+        if settings.encoder:
+            vocabulary, network = encoders.restore(settings, model.encoder or {}, labels, backend)
+        else:
+            vocabulary = Vocabulary(model.words, model.runs, settings.words, settings.max_length, model.rarities)
+            with torch.device("meta"), _WithoutNoise():
+                network = build(settings, len(vocabulary), labels, backend)
         network.load_state_dict(weights, assign=True)
-        return cls(settings, vocabulary, label_counts, documents, network.eval())
+        rest = model.label_counts, model.documents, model.run, model.label_rule, model.calibration
+        return cls(settings, vocabulary, network.eval(), *rest)
 
-    @property
-    def device(self) -> torch.device:
-        return next(chain(self.network.parameters(), self.network.buffers())).device
+    def describe(self) -> Description:
+        vocabulary = self.vocabulary
+        encoder = encoders.describe(vocabulary, self.network) if self.settings.encoder else None
+        labels = self.label_counts, self.documents, self.label_rule
+        words = vocabulary.words, vocabulary.runs, vocabulary.rarities
+        return Description(self.settings, self.run, self.calibration, *labels, *words, encoder)
 
-    @property
+    def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
+        """Writes a model folder. One that holds a model is replaced only with `overwrite`."""
+        writing.save(Path(path), self.describe(), self.network.state_dict(), overwrite)
+
+    def __repr__(self) -> str:
+        return f"<{self.settings.title} with {len(self.label_counts):,} labels on {self.device}>"
+
+    @cached_property
+    def names(self) -> np.ndarray:
+        return np.array(list(self.label_counts), object)
+
+    @cached_property
+    def columns(self) -> dict[str, int]:
+        return {label: column for column, label in enumerate(self.label_counts)}
+
+    @cached_property
     def frequencies(self) -> Tensor:
         """[labels]: the share of the training documents that have each."""
         return torch.tensor(list(self.label_counts.values())) / self.documents
 
-    def words(self, text: str) -> list[str]:
-        return split_words(text, self.settings.max_length, self.settings.words)
+    @property
+    def labels(self) -> list[str]:
+        """In the order of `predict_proba`'s columns."""
+        return list(self.label_counts)
+
+    @property
+    def single_label(self) -> bool:
+        """Whether each text has one label, so that its scores sum to 1."""
+        return self.settings.single_label
+
+    @property
+    def threshold(self) -> float | None:
+        """What "auto" stands for."""
+        return self.calibration.threshold
+
+    @threshold.setter
+    def threshold(self, value: float | None) -> None:
+        self.calibration.threshold = value
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.head.weight.device
 
     def frozen(self) -> "Classifier":
-        """For many predictions: Vanilla-TAE as a table of scores. Other models, and words spelled from runs of
-        letters, which no table could list, stay as they are."""
-        if isinstance(self.network, VanillaTAE) and not self.vocabulary.runs:
-            return replace(self, network=freeze(self.network))
+        """Builds now the tables that predictions would build as they need them, so that forked workers share them."""
+        self.vocabulary.spell(self.vocabulary.words)
+        self.network.head.prepare_search()
         return self
 
-    def pack(self, documents: Lists, spellings: Spellings) -> Batch:
-        """The network's input."""
-        if self.settings.damp_repeats:
-            documents = documents.damped(self.settings.leading_words)
-        return pack(documents, spellings).to(self.device)
+    def parts(self, texts: list[str], cuts: Cuts | None = None) -> Iterator[Part]:
+        """The network's input for these texts."""
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            read = Texts.read(texts[start : start + TEXTS_AT_ONCE], self.vocabulary, cuts)
+            yield from in_parts(read, self.vocabulary, self.settings, start)
 
-    def _batches(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Batch | None, Tensor]]:
-        """Places in `texts`; their batch, or None for those that get the labels' frequencies; and how far to trust it.
+    def _counted_parts(self, texts: list[str]) -> Iterator[Part]:
+        yield from self.parts(texts, self.cuts)
+        if self.cuts.cut and not self._warned:
+            self._warned = True
+            warnings.warn(f"{self.cuts.report(self.vocabulary)}. `.cuts` goes on counting", TextsCut, stacklevel=4)
 
-        Attention would pick the one known word out of a foreign text, and a network is as sure of that as of a page.
-        """
-        if isinstance(texts, str):
-            raise TypeError("texts must be a list of documents, but is one string")
-        self.network.eval()
-        documents, words = Lists.number(map(self.words, texts))
-        spellings = self.vocabulary.spell(words)
-        order = documents.lengths.argsort(kind="stable")  # like lengths need little padding
-        trust = torch.ones(len(documents), 1)
-        if self.settings.prior_for_unknown:
-            known = documents.where(spellings.known[documents.values]).lengths / documents.lengths.clip(min=1)
-            trust[:, 0] = torch.from_numpy((known / TRUSTED).clip(max=1) ** 2)
-            unknown = known[order] == 0
-            if unknown.any():
-                yield order[unknown], None, trust[order[unknown]]
-            order = order[~unknown]
-        size = self.settings.batch_size if self.settings.reads_order else PREDICTED_AT_ONCE
-        for start in range(0, len(order), size):
-            chosen = order[start : start + size]
-            yield chosen, self.pack(documents[chosen], spellings), trust[chosen]
+    def _all_scores(self, part: Part) -> Tensor:
+        if part.batch is None:
+            return self.frequencies.expand(len(part.places), -1)
+        logits = self.network(part.batch).float().cpu()
+        if self.single_label:
+            return (logits * (self.calibration.curve[0] * part.trust)).softmax(1)
+        return self.calibration.scores(logits) * part.trust
 
     @torch.no_grad()
-    def predict(self, texts: Sequence[str], top_k: int = 5) -> list[Prediction]:
-        labels, predictions = list(self.label_counts), {}
-        top_k = min(top_k, len(labels))
-        for chosen, batch, trust in self._batches(texts):
-            if batch is None:
-                ranked = self.frequencies.sort(descending=True, stable=True)
-                scores, columns = (each[:top_k].expand(len(chosen), -1) for each in ranked)
+    def rank(self, parts: Iterable[Part], count: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
+        """For `count` texts, the scores and the columns of the `depth` likeliest labels: two of [count, depth]."""
+        depth = min(depth, len(self.label_counts))
+        scores, columns = np.empty((count, depth), np.float32), np.empty((count, depth), np.int64)
+        if count == 1 and not self.training:
+            self.network.head.prepare_search()
+        for part in parts:
+            if part.batch is None:
+                best, found = (each[:depth] for each in self.frequencies.sort(descending=True, stable=True))
+            elif self.single_label:
+                best, found = self._all_scores(part).topk(depth)
             else:
-                logits, columns = self.network.top(batch, top_k)
-                scores = logits.sigmoid().cpu() * trust
-            for place, best, chances in zip(chosen.tolist(), columns.tolist(), scores.tolist(), strict=True):
-                predictions[place] = Prediction([labels[column] for column in best], chances)
-        return [predictions[place] for place in range(len(texts))]
+                logits, found = self.network.top(part.batch, depth)
+                best = self.calibration.scores(logits.float().cpu()) * part.trust
+            scores[part.places], columns[part.places] = best.numpy(), found.cpu().numpy()
+        return scores, columns
+
+    def _ranked(
+        self, texts: list[str], depth: int, least: float | None = None, again: bool = False
+    ) -> list[Prediction]:
+        """The `depth` likeliest labels of each text, and more wherever more may reach the score `least`."""
+        scores, columns = self.rank(self.parts(texts) if again else self._counted_parts(texts), len(texts), depth)
+        predictions = list(map(Prediction, self.names[columns].tolist(), scores.tolist()))
+        if least is not None and depth < len(self.label_counts):
+            full = np.flatnonzero(scores[:, -1] >= least).tolist()
+            for place, longer in zip(full, self._ranked([texts[i] for i in full], 8 * depth, least, True), strict=True):
+                predictions[place] = longer
+        return predictions
+
+    @overload
+    def predict(
+        self,
+        texts: Iterable[str],
+        top_k: int | None = None,
+        threshold: Threshold | None = None,
+        evidence: Literal[False] = False,
+    ) -> list[Prediction]: ...
+
+    @overload
+    def predict(
+        self, texts: Iterable[str], top_k: int | None = None, threshold: Threshold | None = None, *, evidence: bool
+    ) -> list[Any]: ...
+
+    def predict(
+        self, texts: Iterable[str], top_k: int | None = None, threshold: Threshold | None = None, evidence: bool = False
+    ) -> list[Any]:
+        """For each text, `(labels, scores)`, the likeliest first.
+
+        These are the `top_k` likeliest labels: 5, or 1 where each text has one. With `threshold`, a number, "auto" or
+        "precision=P", they are the labels whose score reaches it, which may be none, and `top_k` is a limit only where
+        it is given. `evidence` adds a third field: for each label, the words that add most to its score.
+        """
+        top_k, documents = None if top_k is None else COUNT.check("top_k", top_k), as_texts(texts)
+        if evidence:
+            self._with_topics("evidence")
+        if threshold is None:
+            found = self._ranked(documents, top_k or (1 if self.single_label else 5))
+        else:
+            least = self.calibration.resolve(threshold)
+            found = [_passing(each, least) for each in self._ranked(documents, top_k or 16, None if top_k else least)]
+        if not evidence:
+            return found
+        pairs = zip(documents, found, strict=True)
+        return [Explained(*each, reasons.strongest(text, self.reading(text, each.labels))) for text, each in pairs]
 
     @torch.no_grad()
-    def probabilities(self, texts: Sequence[str]) -> Tensor:
-        """[texts, labels], on the CPU."""
-        result = torch.empty(len(texts), len(self.label_counts))
-        for chosen, batch, trust in self._batches(texts):
-            result[chosen] = self.frequencies if batch is None else self.network(batch).sigmoid().to(result) * trust
-        return result
+    def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
+        """[texts, labels]: every score. A row sums to 1 only where each text has one label."""
+        documents = as_texts(texts)
+        scores = np.empty((len(documents), len(self.label_counts)), np.float32)
+        for part in self._counted_parts(documents):
+            scores[part.places] = self._all_scores(part).numpy()
+        return scores
 
-    def evaluate(self, corpus: Corpus, a: float = Propensity.a, b: float = Propensity.b) -> dict[str, float]:
-        rankings = [prediction.labels for prediction in self.predict(corpus.texts, max(CUTOFFS))]
-        return measure(corpus.labels, rankings, Propensity(self.label_counts, self.documents, a, b))
+    def evaluate(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[Any],
+        *,
+        threshold: Threshold | None = None,
+        propensity: tuple[float, float] = (Propensity.a, Propensity.b),
+        per_label: bool = False,
+        label_separator: str | None = None,
+        keep_label_case: bool = False,
+    ) -> dict[str, Any]:
+        """Fractions under "P@1", "R@5", "nDCG@3", "PSP@5", "PSnDCG@5", "micro-F1", "calibration error" and so on.
 
-    def attention(self, text: str) -> tuple[list[str], list[bool], list[Attention]]:
-        """A text's words, whether each is known, and each encoder's attention over them, with no batch dimension."""
-        words = self.words(text)
-        document, distinct = Lists.number([words])
-        spellings = self.vocabulary.spell(distinct)
-        batch = self.pack(document, spellings)
-        found = self.network.eval().attention(batch)
-        if self.settings.reads_order:
-            found = [Attention(weights[0], gate[0], share[0]) for weights, gate, share in found]
-        else:  # repeats may have been damped, so a word's attention is shared out among its places in the text
-            places = torch.from_numpy(document.values).long()
+        F1 counts the labels that reach `threshold`: by default the tuned one, or 0.5 if there is none.
+        `per_label` adds "labels": for each label its "precision", "recall", "F1" and "support". Where each text has one
+        label, there are "accuracy" and "confusions" too, and without `threshold` F1 counts each text's first label.
+        """
+        layout = Layout(label_separator=label_separator, keep_label_case=keep_label_case, stored_rule=self.label_rule)
+        corpus = as_corpus(texts, labels, layout, self.label_counts)
+        corpus.require_known(self.label_counts, "labels")
+        return self.evaluate_corpus(corpus, threshold, propensity, per_label)
 
-            def by_place(values: Tensor) -> Tensor:
-                sums = values.new_zeros(*values.shape[:-1], len(distinct)).index_add_(-1, batch.word_of_token, values)
-                return (sums.cpu() / places.bincount())[..., places]
+    def evaluate_corpus(
+        self,
+        corpus: Corpus,
+        threshold: Threshold | None = None,
+        propensity: tuple[float, float] = (Propensity.a, Propensity.b),
+        per_label: bool = False,
+    ) -> dict[str, Any]:
+        """`evaluate`, on documents that are already read."""
+        first_only = self.single_label and threshold is None
+        usual = 0.5 if self.threshold is None else "auto"
+        least = None if first_only else self.calibration.resolve(usual if threshold is None else threshold)
+        weights = Propensity(self.label_counts, self.documents, *(POSITIVE.check("propensity", c) for c in propensity))
+        predictions, tally = self._ranked(corpus.texts, 16, least), metrics.Tally()
+        for truth, each in zip(corpus.labels, predictions, strict=True):
+            tally.add(truth, each.labels[:1] if least is None else _passing(each, least).labels)
+        rankings, chances = zip(*predictions, strict=True)
+        scores: dict[str, Any] = metrics.measure(corpus.labels, rankings, weights) | tally.averages()
+        depth = 1 if self.single_label else max(metrics.CUTOFFS)
+        scores["calibration error"] = metrics.calibration_error(corpus.labels, rankings, chances, depth)
+        scores["threshold"] = least
+        if self.single_label:
+            scores.update(accuracy=scores["P@1"], confusions=metrics.confusions(corpus.labels, rankings))
+        return {**scores, "labels": tally.per_label()} if per_label else scores
 
-            found = [Attention(by_place(weights), gate[0], by_place(share)) for weights, gate, share in found]
-        return words, spellings.known[document.values].tolist(), found
+    def _with_topics(self, wanted: str) -> TAEClassifier:
+        if not isinstance(self.network, TAEClassifier):
+            message = (
+                f"{self.settings.title} has no topics, and so no {wanted}; train a TAE model, such as {{}} vanilla"
+            )
+            raise SettingError(message, "model")
+        return self.network
+
+    def reading(self, text: str, labels: list[str]) -> reasons.Reading:
+        """What each word of `text` adds to each of these labels, and each topic's attention to it."""
+        columns = [self.columns[label] for label in labels]
+        return reasons.read(text, columns, self._with_topics("evidence"), self.vocabulary, self.settings)
+
+    def explain(self, text: str) -> str:
+        """An HTML page that shades the words of `text` by what they add to a label, or by a topic's attention."""
+        self._with_topics("explanation")
+        [(labels, scores)] = self.predict([text], 5)
+        return explain.page(self.settings.title, text, labels, scores, self.reading(text, labels))
+
+
+def _passing(prediction: Prediction, threshold: float) -> Prediction:
+    count = sum(score >= threshold for score in prediction.scores)
+    return Prediction(prediction.labels[:count], prediction.scores[:count])
+
+
+def load(path: str | PathLike[str], device: str | torch.device | None = None, backend: str = "auto") -> Classifier:
+    """Opens a model folder, by default on the GPU if there is one."""
+    place = devices.choose(device, backend)
+    classifier = storage.read(Path(path), partial(Classifier.restore, backend=backend))
+    classifier.network.to(place)
+    return classifier

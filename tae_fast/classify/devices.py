@@ -24,6 +24,15 @@ def choose(device: str | torch.device | None, backend: str) -> torch.device:
     return probe.device
 
 
+def seed(value: int, device: torch.device) -> None:
+    """`torch.manual_seed` would also reseed every other GPU."""
+    torch.default_generator.manual_seed(value)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(value)
+    elif device.type == "mps":
+        torch.mps.manual_seed(value)
+
+
 @contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
     """For training, which seeds torch's generators: the caller gets their states back."""

@@ -3,45 +3,35 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.pieces import Pieces
+from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.errors import InputError, SettingError, is_out_of_memory
+from tae_fast.classify.networks.catalog import keywords_of
+from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.networks.pretrained import PretrainedTAE
-from tae_fast.classify.settings import Settings, network_keywords
-from tae_fast.functional import Attention
+from tae_fast.classify.settings import Settings
 
 # A configuration says which of the library's models to build, and some of those download code or weights. These do not.
 FAMILIES = (
     *("albert", "bert", "camembert", "deberta-v2", "distilbert"),
     *("electra", "modernbert", "mpnet", "roberta", "xlm-roberta"),
 )
+USUAL_LENGTH = 500  # tokens
 # A configuration can also name code to download, so neither a source nor a model folder has a say in these.
 OUR_CHOICES = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
 _DROPPED = {*OUR_CHOICES, "auto_map", "quantization_config", "per_layer_config", "attribute_map", "sub_configs"}
 
 
-@dataclass
-class EncoderClassifier(Classifier):
-    vocabulary: Pieces
-
-    def words(self, text: str) -> list[str]:
-        return self.vocabulary.split(text)
-
-    def attention(self, text: str) -> tuple[list[str], list[bool], list[Attention]]:
-        return self.vocabulary.as_written(text), *super().attention(text)[1:]
-
-    def describe(self) -> dict[str, Any]:
-        """What a model folder needs beside the weights."""
-        config = json.loads(self.network.backbone.model.config.to_json_string(use_diff=False))
-        return {"config": _plain(config), "tokenizer": self.vocabulary.tokenizer.to_str()}
+def describe(pieces: Any, network: Any) -> dict[str, Any]:
+    """What a model folder needs beside the weights."""
+    config = json.loads(network.backbone.model.config.to_json_string(use_diff=False))
+    return {"config": _plain(config), "tokenizer": pieces.tokenizer.to_str()}
 
 
 @contextmanager
@@ -105,7 +95,7 @@ def fetch(name: str, max_length: int | None) -> tuple[Any, Pieces]:
             raise InputError(f"it is no folder, and Hugging Face gave no model of that name ({error})") from error
         config = _config(transformers, values)
         model, report = transformers.AutoModel.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True, **OUR_CHOICES
+            name, config=config, dtype=torch.float32, output_loading_info=True, use_kernels=False, **OUR_CHOICES
         )
         if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
             raise InputError(f"its weights lack {min(missing)}")
@@ -113,9 +103,9 @@ def fetch(name: str, max_length: int | None) -> tuple[Any, Pieces]:
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # the library makes such a one where it finds no file
             raise InputError("it has no tokenizer; save one there with `tokenizer.save_pretrained`")
         fewest, most = tokenizer.num_special_tokens_to_add() + 1, _positions(model)
-        pieces = Pieces(tokenizer.backend_tokenizer, max_length or min(most, Settings.max_length))
+        pieces = Pieces(tokenizer.backend_tokenizer, max_length or min(most, USUAL_LENGTH))
         _check_rows(model, pieces)
-    if not fewest <= pieces.max_length <= most:
+    if not fewest <= pieces.limit <= most:
         raise SettingError(f"the encoder reads {fewest} to {most} tokens, so {{}} cannot be {max_length}", "max_length")
     return model, pieces
 
@@ -126,27 +116,20 @@ def _check_rows(model: Any, pieces: Pieces) -> None:
 
 
 def build(settings: Settings, model: Any, num_labels: int, backend: str) -> PretrainedTAE:
-    return PretrainedTAE(model, num_labels, settings.freeze_encoder, **network_keywords(settings, backend))
+    return PretrainedTAE(model, num_labels, settings.freeze_encoder, **keywords_of(settings, backend))
 
 
 def restore(
-    settings: Settings,
-    described: Mapping[str, Any],
-    label_counts: dict[str, int],
-    documents: int,
-    weights: Mapping[str, Tensor],
-    backend: str,
-) -> EncoderClassifier:
-    """From `EncoderClassifier.describe` and the network's state dict, whose tensors it takes over."""
+    settings: Settings, described: Mapping[str, Any], num_labels: int, backend: str
+) -> tuple[Vocabulary, WordNetwork]:
+    """From `describe`. The network's weights are still to be loaded."""
     with _library() as transformers, _as_input_error("its encoder"):
         from tokenizers import Tokenizer  # type: ignore[import-untyped]
         from transformers.initialization import no_init_weights
 
-        pieces = Pieces(Tokenizer.from_str(described["tokenizer"]), settings.max_length)
+        pieces = Pieces(Tokenizer.from_str(described["tokenizer"]), settings.max_length or USUAL_LENGTH)
         with no_init_weights():  # not on the meta device, since some buffers are computed and not stored
             config = _config(transformers, described["config"])
             model = transformers.AutoModel.from_config(config, dtype=torch.float32, **OUR_CHOICES)
         _check_rows(model, pieces)
-        network = build(settings, model, len(label_counts), backend)
-    network.load_state_dict(weights, assign=True)
-    return EncoderClassifier(settings, pieces, label_counts, documents, network.eval())
+        return pieces, build(settings, model, num_labels, backend)

@@ -23,6 +23,10 @@ class SettingError(InputError):
         return self.spelled(str)
 
 
+class TextsCut(UserWarning):
+    """A model with a limit on the length has left the end of some texts unread."""
+
+
 class Resumable(KeyboardInterrupt):
     """Ctrl-C stopped a training run that its folder has on record."""
 

@@ -36,7 +36,7 @@ def measure(
     gains, best = np.zeros((2, len(truth), depth))  # at each rank: 1 / p of a true label, or 0
     for row, (labels, ranking) in enumerate(zip(truth, rankings, strict=True)):
         worth = {label: propensity.inverse(label) for label in labels}
-        gains[row, : len(ranking)] = [worth.get(label, 0) for label in ranking[:depth]]
+        gains[row, : min(depth, len(ranking))] = [worth.get(label, 0) for label in ranking[:depth]]
         best[row, : len(worth)] = sorted(worth.values(), reverse=True)[:depth]
     sizes = np.array([max(1, len(set(labels))) for labels in truth])
 
@@ -89,17 +89,17 @@ class Tally:
         }
 
 
-def best_threshold(
-    truth: Sequence[Collection[str]], rankings: Sequence[Sequence[str]], scores: Sequence[Sequence[float]]
+def calibration_error(
+    truth: Sequence[Collection[str]], rankings: Sequence[Sequence[str]], scores: Sequence[Sequence[float]], depth: int
 ) -> float:
-    """The threshold with the best micro-F1: halfway between the last score that should pass and the next lower one."""
-    hit = np.array([label in labels for labels, ranking in zip(truth, rankings, strict=True) for label in ranking])
-    if not hit.any():
-        return 0.5
-    values = np.fromiter(chain.from_iterable(scores), float)
-    order = np.argsort(-values)
-    values, hit = values[order], hit[order]
-    following = np.append(values[1:], 0)
-    f1 = 2 * hit.cumsum() / (np.arange(1, len(hit) + 1) + sum(map(len, truth)))
-    cut = np.where(values > following, f1, -1).argmax()  # equal scores pass or fail together
-    return float(values[cut] + following[cut]) / 2
+    """The expected calibration error of each document's first `depth` labels, in ten bins of equal width."""
+    hits = [label in labels for labels, ranking in zip(truth, rankings, strict=True) for label in ranking[:depth]]
+    chances = np.fromiter(chain.from_iterable(each[:depth] for each in scores), float)
+    return float(np.abs(np.bincount((10 * chances).astype(int).clip(max=9), chances - hits)).sum() / len(hits))
+
+
+def confusions(truth: Sequence[Collection[str]], rankings: Sequence[Sequence[str]]) -> list[dict[str, str | int]]:
+    """The ten commonest pairs of a true label and a wrong first one."""
+    wrong = ((labels, ranking[0]) for labels, ranking in zip(truth, rankings, strict=True) if ranking[0] not in labels)
+    counts = Counter((label, given) for labels, given in wrong for label in labels)
+    return [{"true": true, "predicted": given, "count": count} for (true, given), count in counts.most_common(10)]

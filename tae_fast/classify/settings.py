@@ -1,112 +1,110 @@
-"""What decides a model and its training, and the network that follows from it."""
+"""What decides a model and its training. Each setting is declared here once, for Python, the command line and the
+manifest."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
 
-import torch
-from torch import nn
+from tae_fast.arguments import GATES
+from tae_fast.classify.options import AMOUNT, COUNT, FRACTION, NAME, POSITIVE, SWITCH, WHOLE, Range, one_of
 
-from tae_fast.classify.errors import InputError
-from tae_fast.classify.networks import baselines, models
-from tae_fast.classify.networks.backbones import PADDING
-
-MODELS: dict[str, tuple[str, type[nn.Module]]] = {  # by the name on the command line: the paper's name, the class
-    "vanilla": ("Vanilla-TAE", models.VanillaTAE),
-    "tae-xmlcnn": ("TAE-XMLCNN", models.TAEXMLCNN),
-    "tae-bilstm": ("TAE-BiLSTM", models.TAEBiLSTM),
-    "tae-bertxml": ("TAE-BertXML", models.TAEBertXML),
-    "xmlcnn": ("XML-CNN", baselines.XMLCNN),
-    "bilstm-att": ("BiLSTM-ATT", baselines.BiLSTMAttention),
-    "attentionxml": ("AttentionXML-1", baselines.AttentionXML),
-    "bertxml": ("BertXML", baselines.BertXML),
+MODELS = {  # the paper's names, by those on the command line
+    "vanilla": "Vanilla-TAE",
+    "tae-xmlcnn": "TAE-XMLCNN",
+    "tae-bilstm": "TAE-BiLSTM",
+    "tae-bertxml": "TAE-BertXML",
+    "xmlcnn": "XML-CNN",
+    "bilstm-att": "BiLSTM-ATT",
+    "attentionxml": "AttentionXML-1",
+    "bertxml": "BertXML",
 }
 RECIPES = "fast", "paper"
-PRECISIONS = "float32", "bfloat16"
+RULES = one_of("standard", "pairs", "spaces", stored=["version-1"])
+
+
+def _setting(default: Any, allowed: Range, meaning: str | None = None) -> Any:
+    """One with a `meaning` is an option. Only a recipe sets the others."""
+    return field(default=default, metadata={"range": allowed, "help": meaning})
 
 
 @dataclass(frozen=True)
 class Settings:
     """Stored in a model folder under these names, so a new field needs a default that keeps the old behaviour.
 
-    A new run's defaults are not these: `training.recipes` chooses them.
+    A new run's defaults are not these: its recipe chooses them.
     """
 
-    model: str = "vanilla"
-    topics: int = 30
-    per_topic: bool = False
-    gate: Literal["topic", "feature"] = "topic"
-    embedding_dim: int = 300
-    vocabulary_size: int = 40_000
-    max_length: int = 500
-    epochs: int = 10
-    batch_size: int = 40
-    learning_rate: float = 1e-3
-    validation_size: int = 200
-    word_drop: float = 0.0
-    seed: int = 0
-    recipe: str = "paper"
-    words: str = "standard"  # the rules that split text
-    attention_dim: int = 256
-    letter_runs: int = 0  # how many of the most frequent have a row
-    patience: int = 0  # epochs without a better one, after which training stops; 0 is never
-    precision: str = "float32"  # of training's products
-    encoder: str = ""  # the name or folder of the pretrained encoder that the run began with
-    freeze_encoder: bool = False
-    encoder_learning_rate: float = 5e-5
+    recipe: str = _setting("paper", one_of(*RECIPES), "the set of defaults (default: fast)")
+    model: str = _setting("vanilla", one_of(*MODELS), "the network (default: vanilla)")
+    head: str = _setting("summed", one_of("summed", "topic"), "what a label reads: all topics' sum, or its own topic")
+    single_label: bool = _setting(False, SWITCH, "each text has one label (default: if all training texts have)")
+    topics: int = _setting(30, COUNT, "the number of topics")
+    per_topic: bool = _setting(False, SWITCH, "give each topic its own attention weights")
+    gate: str = _setting("topic", one_of(*GATES), "what the gate of the summed head weighs")
+    attention_dim: int = _setting(256, COUNT, "the width at which words and topics are compared")
+    embedding_dim: int = _setting(300, COUNT, "the width of the word vectors that are learned without --vectors")
+    words: str = _setting(
+        "standard", RULES, "pairs adds pairs of Chinese or Japanese characters; spaces: already split"
+    )
+    max_length: int | None = _setting(500, COUNT, "the words read from the start of a text")  # None reads all
+    vocabulary_size: int = _setting(40_000, COUNT, "the number of frequent words kept")
+    letter_runs: int = _setting(0, WHOLE, "the number of frequent character 4-grams kept, which spell unseen words")
+    epochs: int = _setting(10, COUNT, "the passes over the data, counting those before a --resume")
+    patience: int = _setting(0, WHOLE, "stop after so many epochs without a better one; 0 is never")
+    batch_size: int = _setting(40, COUNT, "the documents in a batch")
+    shortlist: int = _setting(0, WHOLE, "the labels that a step on a CPU draws beside its true ones; 0 takes all")
+    learning_rate: float = _setting(1e-3, POSITIVE, "Adam's step size")
+    validation_size: int = _setting(200, COUNT, "the documents held out without --validation, at most a fifth")
+    word_drop: float = _setting(0.0, FRACTION, "the share of words removed from training documents")
+    seed: int = _setting(0, WHOLE, "decides everything random (default: 0)")
+    precision: str = _setting("float32", one_of("float32", "bfloat16"), "bfloat16 is mixed precision")
+    encoder: str = _setting("", NAME, "put TAE on this Hugging Face encoder: a name or a folder")
+    freeze_encoder: bool = _setting(False, SWITCH, "leave the encoder as it is")
+    encoder_learning_rate: float = _setting(5e-5, POSITIVE, "Adam's step size for the encoder (default: 5e-5)")
 
-    # Only a recipe sets these.
-    word_dropout: float = 0.0  # with a mask for each distinct word; in Vanilla-TAE it replaces that for each token
-    word_decay: float = 0.0  # the L2 penalty on learned word vectors, beside the loss of a whole epoch
-    feature_dropout: float | None = None  # before a TAE model's head; None is the paper's rate
-    damp_repeats: bool = False
-    leading_words: int = 0  # with `damp_repeats`: how many count once more, since a text often begins with its title
-    normalize: bool = False  # the features
-    gradient_floor: float = 0.0  # of `LabelHead.loss`
-    prior_for_unknown: bool = False  # a text with no known word gets the labels' frequencies
+    # With a mask for each distinct word; in Vanilla-TAE it replaces that for each token.
+    word_dropout: float = _setting(0.0, FRACTION)
+    word_decay: float = _setting(0.0, AMOUNT)  # the L2 penalty on learned word vectors, beside a whole epoch's loss
+    feature_dropout: float | None = _setting(None, FRACTION)  # before a TAE model's head; None is the paper's rate
+    damp_repeats: bool = _setting(False, SWITCH)  # a document is a bag of its distinct words
+    word_prior: bool = _setting(False, SWITCH)  # in a bag, a word's weight is learned from its traits
+    leading_words: int = _setting(0, WHOLE)  # in a bag without that: how many words count once more
+    normalize: bool = _setting(False, SWITCH)  # the features
+    gradient_floor: float = _setting(0.0, FRACTION)  # of `LabelHead.loss`
+    prior_for_unknown: bool = _setting(False, SWITCH)  # a text with no known word gets the labels' frequencies
+    snapshots: int = _setting(4, COUNT)  # in an epoch: how often the average moves and the word vectors decay
+    final_passes: int = _setting(0, WHOLE)  # over the held-out documents, once they have served for validation
+    calibrate: bool = _setting(False, SWITCH)
+    half_tables: bool = _setting(False, SWITCH)  # the word vectors and the label head are rounded to float16
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Settings":
+        for name, value in stored.items():
+            if value is not None or name not in ("max_length", "feature_dropout"):
+                _FIELDS[name]["range"].check(name, value)
+        return cls(**stored)
 
     @property
     def title(self) -> str:
-        return "TAE on a pretrained encoder" if self.encoder else MODELS[self.model][0]
+        return "TAE on a pretrained encoder" if self.encoder else MODELS[self.model]
 
     @property
     def has_topics(self) -> bool:
-        return issubclass(MODELS[self.model][1], models.TAEClassifier)
+        return "TAE" in self.title
 
     @property
     def reads_order(self) -> bool:
         """Whether a backbone reads the words in order, and so needs padded batches."""
         return self.model != "vanilla" or bool(self.encoder)
 
-    def extended(self, epochs: int) -> "Settings":
-        """For a run that is to go on to exactly so many epochs."""
-        return replace(self, epochs=epochs, patience=0)
+
+_FIELDS = {each.name: each.metadata for each in fields(Settings)}
+OPTIONS = {name: declared for name, declared in _FIELDS.items() if declared["help"]}
 
 
-_NAMES = [field.name for field in fields(Settings)]
-OPTIONS = tuple(_NAMES[: _NAMES.index("word_dropout")])  # what a user may set
-
-
-def network_keywords(settings: Settings, backend: str) -> dict[str, Any]:
-    keywords: dict[str, Any] = {"word_dropout": settings.word_dropout, "normalize": settings.normalize}
-    if settings.has_topics:
-        keywords.update(num_topics=settings.topics, attention_dim=settings.attention_dim, backend=backend)
-        keywords.update(per_topic=settings.per_topic, gate=settings.gate)
-        if settings.feature_dropout is not None:
-            keywords.update(dropout=settings.feature_dropout)
-    return keywords
-
-
-def build(settings: Settings, num_tokens: int, num_labels: int, backend: str = "auto") -> Any:
-    """A new network. Its `embedding` is small noise, to be learned or replaced."""
-    vectors = torch.empty(num_tokens, settings.embedding_dim).normal_(std=0.1)
-    vectors[PADDING] = 0
-    network = MODELS[settings.model][1]
-    keywords = network_keywords(settings, backend)
-    if network is models.VanillaTAE and settings.word_dropout:
-        keywords.update(token_dropout=0.0)
-    if network in (models.TAEBertXML, baselines.BertXML):
-        keywords.update(max_length=settings.max_length)
-    try:
-        return network(nn.Embedding.from_pretrained(vectors, freeze=False, padding_idx=PADDING), num_labels, **keywords)
-    except ValueError as error:
-        raise InputError(str(error)) from error
+def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are given. None stands for one that is left out."""
+    for name in given:
+        if name not in OPTIONS:
+            raise TypeError(f"{name!r} is not an option; the settings are {', '.join(OPTIONS)}")
+    return {name: OPTIONS[name]["range"].check(name, value) for name, value in given.items() if value is not None}

@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
 
 from tae_fast.classify import fit
-from tae_fast.classify.options import SETTINGS
+from tae_fast.classify.settings import OPTIONS
 
 __all__ = ["TextClassifier"]
 
@@ -29,7 +29,7 @@ def _defaults() -> dict[str, Any]:
     """The options of `fit`, but for those on how to read labels: y's are taken as they are."""
     keywords = inspect.signature(fit).parameters.values()
     defaults = {each.name: each.default for each in keywords if each.kind is each.KEYWORD_ONLY}
-    defaults = {**dict.fromkeys(SETTINGS), **defaults, "progress": False}
+    defaults = {**dict.fromkeys(OPTIONS), **defaults, "progress": False}
     return {name: value for name, value in defaults.items() if name not in ("label_separator", "keep_label_case")}
 
 
@@ -117,7 +117,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
 
     Attributes:
         classes_: the labels, in the order of `predict_proba`'s columns. For a matrix, the numbers of its columns.
-        model_: the trained `tae_fast.classify.Model`.
+        model_: the trained `tae_fast.classify.Classifier`.
     """
 
     def __init__(self, **options: Any) -> None:

@@ -1,6 +1,6 @@
 """Predictions as lines of JSON, or as a table for a spreadsheet.
 
-A prediction unpacks as `(labels, scores)`. Its `evidence`, if it has any, holds for each label a list of
+A prediction begins with `(labels, scores)`. Its `evidence`, if it has any, holds for each label a list of
 `{"text", "start", "end", "weight"}`.
 """
 
@@ -28,7 +28,7 @@ class JsonLines:
     def write(self, records: Sequence[Record], predictions: Sequence[Any]) -> None:
         lines = []
         for record, prediction in zip(records, predictions, strict=True):
-            (labels, scores), evidence = prediction, getattr(prediction, "evidence", None)
+            (labels, scores), evidence = prediction[:2], getattr(prediction, "evidence", None)
             start = "{" if record.id is None else f'{{"id": {_json(record.id)}, '
             end = "}" if evidence is None else f', "evidence": {_json(evidence)}}}'
             names, figures = map(self.quoted.__getitem__, labels), map("{:.6}".format, scores)
@@ -55,7 +55,7 @@ class Table:
     def write(self, records: Sequence[Record], predictions: Sequence[Any]) -> None:
         join = self.separator.join
         for record, prediction in zip(records, predictions, strict=True):
-            labels, scores = prediction
+            labels, scores = prediction[:2]
             texts = "" if record.id is None else str(record.id), record.text.strip(), join(labels)
             row = [*map(inert, texts), join(map("{:.6}".format, scores))]
             if self.evidence:

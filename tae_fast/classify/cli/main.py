@@ -3,12 +3,14 @@
 import io
 import os
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 
 from tae_fast.backends.interface import BackendUnavailable
+from tae_fast.classify.cli import parser
 from tae_fast.classify.errors import InputError, Resumable, SettingError, is_out_of_memory
 
-EXTRA = "filelock", "matplotlib", "regex", "safetensors", "tqdm"
+EXTRA = {"filelock": "filelock", "PIL": "pillow", "regex": "regex", "safetensors": "safetensors", "tqdm": "tqdm"}
 
 
 def _fail(message: str, status: int = 1) -> int:
@@ -31,15 +33,17 @@ def main(argv: list[str]) -> int:
     sys.stderr = sys.stderr or io.StringIO()  # without it, `print` would send the progress to standard output
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    if missing := [name for name in EXTRA if find_spec(name) is None]:
-        return _fail(f"the commands need the `classify` extra; `pip install {' '.join(missing)}` completes it")
-
-    from tae_fast.classify.cli import commands, parser
-
     try:
         options = parser.parse(argv)
     except SystemExit as stop:
+        with suppress(OSError):
+            _flush()
         return int(stop.code or 0)
+    if missing := [package for name, package in EXTRA.items() if find_spec(name) is None]:
+        return _fail(f"the commands need the `classify` extra; `pip install {' '.join(missing)}` completes it")
+
+    from tae_fast.classify.cli import commands
+
     try:
         try:
             getattr(commands, options.command)(options)

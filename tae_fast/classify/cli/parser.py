@@ -1,17 +1,18 @@
 """The command line's options."""
 
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tae_fast.arguments import BACKENDS, GATES
+from tae_fast.arguments import BACKENDS
+from tae_fast.classify.calibration import precision_of
 from tae_fast.classify.cli.file_options import add_file_options
 from tae_fast.classify.metrics import Propensity
-from tae_fast.classify.options import COUNT, POSITIVE, PROBABILITY, SETTINGS, Range
-from tae_fast.classify.settings import MODELS, PRECISIONS, RECIPES
+from tae_fast.classify.options import COUNT, POSITIVE, PROBABILITY, Range
+from tae_fast.classify.settings import OPTIONS
 
-DATA = "a .csv, .tsv or .jsonl file, or a folder with {0}_raw_texts.txt and {0}_labels.txt"
+DATA = "a .csv, .tsv, .jsonl or .parquet file, or a folder with {0}_raw_texts.txt and {0}_labels.txt"
 
 
 class _Parser(ArgumentParser):
@@ -20,17 +21,24 @@ class _Parser(ArgumentParser):
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removeprefix("start_").replace("_", "-")
 
 
-def _within(allowed: Range, *words: str) -> Callable[[str], Any]:
+def _within(allowed: Range) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         try:
-            return text if text in words else allowed.check("", allowed.kind(text))
+            return allowed.check("", allowed.kind(text))
         except ValueError:
-            raise ArgumentTypeError(f"expected {' or '.join([*words, allowed.expected])}, not {text!r}") from None
+            raise ArgumentTypeError(f"expected {allowed.expected}, not {text!r}") from None
 
     return convert
+
+
+def _threshold(text: str) -> float | str:
+    try:
+        return text if text == "auto" or precision_of(text) is not None else PROBABILITY.check("", float(text))
+    except ValueError:
+        raise ArgumentTypeError(f"expected auto, precision=P or {PROBABILITY.expected}, not {text!r}") from None
 
 
 def _add_train_options(train: ArgumentParser) -> None:
@@ -42,40 +50,25 @@ def _add_train_options(train: ArgumentParser) -> None:
     existing.add_argument("--overwrite", action="store_true", help="replace the model in DIR once training has ended")
     train.add_argument("--validation", type=Path, metavar="FILE", help=f"to choose the epoch and threshold by: {test}")
     train.add_argument("--test", type=Path, metavar="FILE", help="to score the model on (default: DATA's test files)")
+    train.add_argument("--from", dest="start_from", type=Path, metavar="MODEL", help="add DATA to a copy of this model")
     train.add_argument("--vectors", type=Path, metavar="FILE", help="frozen word vectors: GloVe text, or its .gz")
 
     # A setting is absent from the result unless given, which is how the recipe and --resume know what to fill in.
     group = train.add_argument_group("settings", "The recipe chooses those left out.", argument_default=SUPPRESS)
 
-    def number(name: str, meaning: str, metavar: str = "N") -> None:
-        group.add_argument(flag(name), type=_within(SETTINGS[name]), metavar=metavar, help=meaning)
-
-    group.add_argument("--recipe", choices=RECIPES, help=f"the set of defaults (default: {RECIPES[0]})")
-    group.add_argument("--model", choices=MODELS, help="the classifier (default: vanilla)")
-    number("topics", "the number of topics")
-    group.add_argument("--per-topic", action="store_true", help="give each topic its own attention weights")
-    group.add_argument("--gate", choices=GATES, help="what the gate weighs")
-    number("attention_dim", "the width at which words and topics are compared")
-    number("embedding_dim", "the width of the word vectors that are learned without --vectors")
-    group.add_argument("--words", choices=["standard", "spaces"], help="spaces: the texts are already split into words")
-    number("max_length", "the words read from the start of a document")
-    number("vocabulary_size", "the number of frequent words kept")
-    number("letter_runs", "the number of frequent runs of letters kept, which give unseen words a meaning")
-    number("epochs", "the passes over the data, counting those before a --resume")
-    number("patience", "stop after so many epochs without a better one; 0 is never")
-    number("batch_size", "the documents in a batch")
-    number("learning_rate", "Adam's step size", "RATE")
-    number("validation_size", "the documents held out without --validation, at most a fifth")
-    number("word_drop", "the share of words removed from training documents", "SHARE")
-    number("seed", "decides everything random (default: 0)")
-    group.add_argument("--precision", choices=PRECISIONS, help="bfloat16 is mixed precision (default: float32)")
-    group.add_argument("--encoder", metavar="NAME", help="put TAE on this Hugging Face encoder: a name or a folder")
-    group.add_argument("--freeze-encoder", action="store_true", help="leave the encoder as it is")
-    number("encoder_learning_rate", "Adam's step size for the encoder (default: 5e-5)", "RATE")
+    for name, declared in OPTIONS.items():
+        allowed, how = declared["range"], {"help": declared["help"]}
+        if allowed.kind is bool:
+            how.update(action=BooleanOptionalAction)
+        elif allowed.choices:
+            how.update(choices=allowed.choices)
+        else:
+            how.update(type=_within(allowed), metavar={int: "N", float: "X", str: "NAME"}[allowed.kind])
+        group.add_argument(flag(name), **how)
 
 
 def _parser() -> ArgumentParser:
-    parser = _Parser(prog="tae-fast", description="Multi-label text classifiers. With no command: a self-check.")
+    parser = _Parser(prog="tae-fast", description="Text classifiers. With no command: a self-check.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str) -> ArgumentParser:
@@ -90,7 +83,7 @@ def _parser() -> ArgumentParser:
         return subparser
 
     _add_train_options(command("train", "train a model on labelled documents"))
-    threshold: dict[str, Any] = {"type": _within(PROBABILITY, "auto"), "metavar": "SCORE"}
+    threshold: dict[str, Any] = {"type": _threshold, "metavar": "SCORE"}
 
     evaluate = command("evaluate", "score a model on labelled documents")
     evaluate.add_argument("data", type=Path, metavar="DATA", help=DATA.format("test"))
@@ -107,14 +100,18 @@ def _parser() -> ArgumentParser:
     )
 
     predict = command("predict", "write each document's labels and scores as a line of JSON")
-    inputs = "a document a line, a .csv, .tsv or .jsonl file, or a folder of test texts (default: standard input)"
+    inputs = (
+        "a document a line, a .csv, .tsv, .jsonl or .parquet file, or a folder of test texts (default: standard input)"
+    )
+    tuned = "a score, auto for the best F1, or precision=0.8 for as many labels as that precision allows"
     predict.add_argument("file", nargs="?", default="-", metavar="FILE", help=inputs)
-    predict.add_argument("--top-k", type=_within(COUNT), metavar="K", help="the most labels to give (default: 5)")
-    predict.add_argument("--threshold", **threshold, help="give every label with this score; auto is the tuned one")
+    predict.add_argument("--top-k", type=_within(COUNT), metavar="K", help="the most labels to give (default: 5, or 1)")
+    predict.add_argument("--threshold", **threshold, help=f"give every label that reaches this: {tuned}")
+    predict.add_argument("--evidence", action="store_true", help="add the words behind each label, and their places")
     predict.add_argument("--out", type=Path, metavar="FILE", help="write to this file: a table if it is .csv or .tsv")
     predict.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
 
-    explain = command("explain", "write a page that shows each topic's attention over a text's words")
+    explain = command("explain", "write a page that shows the words behind a text's labels")
     explain.add_argument("text", metavar="TEXT", help="the document itself")
     explain.add_argument("--out", type=Path, required=True, metavar="FILE", help="the HTML file to write")
     explain.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")

@@ -13,12 +13,15 @@ LETTERS_A_PIECE = 100  # at most, on average. A longer text is cut before the to
 class Pieces(Vocabulary):
     """A piece takes the place of a word, and its row is the tokenizer's number for it."""
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
-        """Takes over a `tokenizers.Tokenizer`. `max_length` counts the markers that it adds, such as [CLS]."""
-        super().__init__([])
-        self.tokenizer, self.max_length = tokenizer, max_length
+    unit = "tokens"
+    limit: int
+
+    def __init__(self, tokenizer: Any, limit: int) -> None:
+        """Takes over a `tokenizers.Tokenizer`. `limit` counts the markers that it adds, such as [CLS]."""
+        super().__init__([], limit=limit)
+        self.tokenizer = tokenizer
         tokenizer.no_padding()
-        tokenizer.enable_truncation(max_length)
+        tokenizer.no_truncation()
         self.tokens = tokenizer.get_vocab()
         self._special = {row for row, token in tokenizer.get_added_tokens_decoder().items() if token.special}
         self._unknown = list(self._special.difference(tokenizer.encode("").ids))  # all but the markers
@@ -26,22 +29,33 @@ class Pieces(Vocabulary):
     def __len__(self) -> int:
         return max(self.tokens.values()) + 1
 
-    def _encode(self, text: str) -> tuple[str, Any]:
-        text = text[: LETTERS_A_PIECE * self.max_length].encode(errors="replace").decode()
+    def _encode(self, text: str) -> tuple[Any, int]:
+        """What is read, and the whole text's count of pieces. Past the letters that are read, that is an estimate."""
+        start = text[: LETTERS_A_PIECE * self.limit].encode(errors="replace").decode()
         self.tokenizer.encode_special_tokens = True  # "[SEP]" in a document is text
-        return text, self.tokenizer.encode(text)
+        encoded = self.tokenizer.encode(start, add_special_tokens=False)
+        markers = self.tokenizer.num_special_tokens_to_add(False)
+        count = markers + len(encoded) * len(text) // max(1, len(start))
+        encoded.truncate(max(0, self.limit - markers))
+        return self.tokenizer.post_process(encoded), count
 
-    def split(self, text: str) -> list[str]:
+    def split(self, text: str) -> tuple[list[str], int]:
         """With the markers, or none at all if no other piece is known."""
-        rows = self._encode(text)[1].ids
-        return [] if self._special.issuperset(rows) else list(map(self.tokenizer.id_to_token, rows))
+        encoded, count = self._encode(text)
+        rows = encoded.ids
+        return ([], 0) if self._special.issuperset(rows) else (list(map(self.tokenizer.id_to_token, rows)), count)
 
-    def as_written(self, text: str) -> list[str]:
-        """Each piece of `split` in the text's own letters."""
-        text, encoded = self._encode(text)
-        pieces = zip(encoded.tokens, encoded.offsets, strict=True)
-        return [text[start:end].strip() or piece for piece, (start, end) in pieces]
+    def locate(self, text: str) -> list[tuple[int, int]]:
+        """A piece stands for its whole word, unless that is a run of a script without spaces. A marker is empty."""
+        encoded = self._encode(text)[0]
+        spans = []
+        for word, span in zip(encoded.word_ids, encoded.offsets, strict=True):
+            start, end = span if word is None else encoded.word_to_chars(word)
+            start, end = span if end - start > 30 else (start, end)
+            spans.append((end - len(text[start:end].lstrip()), end))
+        return spans
 
     def spell(self, words: Sequence[str]) -> Spellings:
         rows = np.array([self.tokens[piece] for piece in words], np.int64)
-        return Spellings(np.arange(len(rows) + 1), rows, np.ones(len(rows), np.float32), ~np.isin(rows, self._unknown))
+        known = ~np.isin(rows, self._unknown)
+        return Spellings(np.arange(len(rows) + 1), rows, np.ones(len(rows), np.float32), known, rows)

@@ -1,45 +1,34 @@
 """Words to rows of the embedding. Stored models depend on these rules: a change needs a new setting."""
 
+from array import array
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+
+from tae_fast.classify.data.words import locate_words, split_words
 
 UNKNOWN = 1  # row 0 is padding
 FIRST_WORD = 2
 RUN = 4  # letters
 LONGEST_WORD = 40  # letters that give runs
+REMEMBERED_WORDS = 1 << 18
 
 
-class _Runs:
-    """All the runs of letters in some words. Spaces mark the ends: "rain" has " rai", "rain" and "ain "."""
-
-    def __init__(self, words: Sequence[str]) -> None:
-        marked = [f" {word[:LONGEST_WORD]} " for word in words]
-        lengths = np.fromiter(map(len, marked), np.int64, len(marked))
-        self.text = "".join(marked)
-        self.counts = np.maximum(lengths - RUN + 1, 0)  # for each word
-        self.words = np.repeat(np.arange(len(words)), self.counts)  # for each run, as are the next two
-        rest = lengths - self.counts
-        self.places = np.arange(len(self.words)) + (rest.cumsum() - rest)[self.words]
-        self.keys = _keys(self.text, self.places)
+def _runs(word: str) -> list[str]:
+    """Its character 4-grams. Spaces mark the ends: "rain" has " rai", "rain" and "ain "."""
+    marked = f" {word[:LONGEST_WORD]} "
+    return [marked[start : start + RUN] for start in range(len(marked) - RUN + 1)]
 
 
-def _keys(text: str, places: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of the run at each place, so that numpy can count and look up millions."""
-    letters = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-    keys = np.zeros(len(places), np.uint64)
-    for shift in range(RUN):
-        keys = keys * np.uint64(0x9E3779B97F4A7C15) + letters[places + shift]
-    return keys
-
-
-def count_runs(word_counts: Mapping[str, int]) -> dict[str, int]:
-    runs = _Runs(list(word_counts))
-    _, first, numbers = np.unique(runs.keys, return_index=True, return_inverse=True)
-    counts = np.bincount(numbers, np.array(list(word_counts.values()))[runs.words]).astype(np.int64)
-    spelled = (runs.text[place : place + RUN] for place in runs.places[first].tolist())
-    return dict(zip(spelled, counts.tolist(), strict=True))
+def count_runs(word_counts: Mapping[str, int]) -> Counter[str]:
+    counts: dict[str, int] = {}
+    for word, count in word_counts.items():
+        for run in _runs(word):
+            counts[run] = counts.get(run, 0) + count
+    return Counter(counts)
 
 
 class Spellings(NamedTuple):
@@ -49,42 +38,72 @@ class Spellings(NamedTuple):
     rows: np.ndarray
     weights: np.ndarray
     known: np.ndarray  # for each word: whether the model knows anything of it
+    own: np.ndarray  # for each word: its own row, or UNKNOWN
 
 
 class Vocabulary:
-    """The embedding's rows are padding, the unknown word, the words, and the runs of letters.
+    """How a model reads. The embedding's rows are padding, the unknown word, the words, and the runs of letters.
 
     With runs, a word is its own row, if it has one, plus those of its runs. So "buttery" borrows from "butter".
     """
 
-    def __init__(self, words: Sequence[str], runs: Sequence[str] = ()) -> None:
+    unit = "words"
+
+    def __init__(
+        self,
+        words: Sequence[str],
+        runs: Sequence[str] = (),
+        rules: str = "standard",
+        limit: int | None = None,
+        rarities: Sequence[float] = (),
+    ) -> None:
+        """`limit` is the most words read of a text. `rarities`, if any, has each word's inverse document frequency."""
         if any(len(run) != RUN for run in runs):
             raise ValueError(f"a run must have {RUN} letters")
-        self.words, self.runs = list(words), list(runs)
-        self.tokens = {word: row for row, word in enumerate(words, FIRST_WORD)}
-        keys = _keys("".join(runs), RUN * np.arange(len(runs)))
-        order = keys.argsort()
-        self._run_keys, self._run_rows = keys[order], FIRST_WORD + len(words) + order
+        if len(rarities) not in (0, len(words)) or min(rarities, default=1) <= 0:
+            raise ValueError("each word must have a rarity above 0")
+        self.words, self.runs, self.rarities = list(words), list(runs), list(rarities)
+        self.rules, self.limit = rules, limit
+        self.tokens = dict(zip(words, range(FIRST_WORD, FIRST_WORD + len(words)), strict=True))
+        self.rarity_of_row = np.array([max(rarities, default=1)] * FIRST_WORD + self.rarities, np.float32)
+        self._run_rows = dict(zip(runs, range(FIRST_WORD + len(words), len(self)), strict=False))
+        self._spelled: dict[str, bytes] = {}
 
     def __len__(self) -> int:
         return FIRST_WORD + len(self.words) + len(self.runs)
 
+    def split(self, text: str) -> tuple[list[str], int]:
+        """The words that the model reads, and how many the text has."""
+        words = split_words(text, self.rules)
+        return words if self.limit is None else words[: self.limit], len(words)
+
+    def locate(self, text: str) -> list[tuple[int, int]]:
+        """Where each word that the model reads begins and ends in `text`."""
+        return list(islice(locate_words(text, self.rules), self.limit))
+
+    def _spell(self, word: str) -> bytes:
+        """As 32-bit numbers: the word's own row or UNKNOWN, its count of runs, and the rows of those that count."""
+        own, runs = self.tokens.get(word, UNKNOWN), _runs(word)
+        rows = list(filter(None, map(self._run_rows.get, runs)))
+        if own == UNKNOWN and 2 * len(rows) < len(runs):  # any letters hit a few runs by chance
+            rows = []
+        spelled = array("i", [own, len(runs), *rows]).tobytes()
+        if len(self._spelled) >= REMEMBERED_WORDS:
+            self._spelled.clear()
+        if len(word) <= LONGEST_WORD:
+            self._spelled[word] = spelled
+        return spelled
+
     def spell(self, words: Sequence[str]) -> Spellings:
-        own = np.array([self.tokens.get(word, UNKNOWN) for word in words], np.int64)
-        listed = own != UNKNOWN
         if not self.runs:
-            return Spellings(np.arange(len(words) + 1), own, np.ones(len(words), np.float32), listed)
-        runs = _Runs(words)
-        nearest = self._run_keys[:-1].searchsorted(runs.keys)
-        found = self._run_keys[nearest] == runs.keys
-        hits = np.bincount(runs.words[found], minlength=len(words))
-        known = listed | (2 * hits >= np.maximum(runs.counts, 1))  # any letters hit a few runs by chance
-        found &= known[runs.words]
-        hits *= known
-        firsts = (hits.cumsum() - hits)[listed]  # where the words' own rows go
-        return Spellings(
-            np.concatenate([[0], (hits + listed).cumsum()]),
-            np.insert(self._run_rows[nearest[found]], firsts, own[listed]),
-            np.insert(runs.counts[runs.words[found]] ** -0.5, firsts, 1).astype(np.float32),
-            known,
-        )
+            own = np.array([self.tokens.get(word, UNKNOWN) for word in words], np.int64)
+            return Spellings(np.arange(len(words) + 1), own, np.ones(len(words), np.float32), own != UNKNOWN, own)
+        remembered = self._spelled.get
+        parts = [remembered(word) or self._spell(word) for word in words]
+        numbers, sizes = np.frombuffer(b"".join(parts), np.int32), np.fromiter(map(len, parts), int, len(parts)) >> 2
+        firsts = sizes.cumsum() - sizes
+        own, weights = numbers[firsts], (np.maximum(numbers[firsts + 1], 1) ** -0.5).astype(np.float32).repeat(sizes)
+        weights[firsts], weights[firsts + 1] = own != UNKNOWN, 0
+        used, lengths = weights > 0, sizes - 1 - (own == UNKNOWN)
+        starts = np.concatenate([[0], lengths.cumsum()])
+        return Spellings(starts, numbers[used].astype(np.int64), weights[used], lengths > 0, own)

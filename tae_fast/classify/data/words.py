@@ -1,12 +1,12 @@
-"""Text to words. Stored models depend on these rules: a change needs a new name in `RULES`."""
+"""Text to words. Stored models depend on these rules: a change needs a new name in `settings.RULES`."""
 
+import re
 import unicodedata
-from collections.abc import Callable
-from itertools import chain, islice
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, chain, pairwise
 
 import regex  # type: ignore[import-untyped]
-
-RULES = "standard", "spaces", "version-1"
 
 INVISIBLE = regex.compile(r"[\p{Cf}\p{Default_Ignorable_Code_Point}]+")
 # Normalisation sorts a run of marks in quadratic time. The two letters here decompose into marks.
@@ -22,7 +22,9 @@ _LETTERS = rf"{_START}(?:{_UNSPACED}\p{{M}}*|[\w--{_UNSPACED}]+)"
 _SIGNS = r"(?<=[a-z])(?:\+\+|[+#](?!\w))|(?<=\b[a-z])#(?=\d)"  # c++, c#, a+ and c#7, but not salt+pepper or bug#7
 _EMOJI = r"\p{Regional_Indicator}{2}|\p{Extended_Pictographic}"
 _WORD = regex.compile(rf"{_LETTERS}(?:{_SIGNS})?|{_EMOJI}", regex.VERSION1)
-_WORD_OF_VERSION_1 = regex.compile(_LETTERS, regex.VERSION1)
+_WORDS = {"standard": _WORD, "pairs": _WORD, "spaces": re.compile(r"\S+")}
+_WORDS["version-1"] = regex.compile(_LETTERS, regex.VERSION1)
+_IS_UNSPACED = regex.compile(_UNSPACED).match
 
 # For UTF-8: ASCII letters go to lower case, and ASCII characters that no word can hold become spaces.
 _ASCII = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_+#" else 32 for byte in range(256)).lower()
@@ -42,15 +44,27 @@ def normalize(text: str, rules: str = "standard") -> str:
     return compose(_CASE_MARKS.sub("", folded))
 
 
+def _spans(normal: str, rules: str) -> list[tuple[int, int]]:
+    """Where the words lie in normalised text. The rules "pairs" add each two neighbours of a script without spaces."""
+    spans = [found.span() for found in _WORDS[rules].finditer(normal)]
+    if rules != "pairs":
+        return spans
+    single = [span for span in spans if _IS_UNSPACED(normal, span[0])]
+    return sorted(spans + [(first[0], second[1]) for first, second in pairwise(single) if first[1] == second[0]])
+
+
 class _Pieces(dict[str, tuple[str, ...]]):
     """The words of a piece of text between spaces. Most pieces recur, and a look-up is far faster than the rules."""
 
-    def __init__(self, rules: str, cut: Callable[[str], list[str]]) -> None:
-        self.rules, self.cut = rules, cut
+    def __init__(self, rules: str) -> None:
+        self.rules = rules
 
     def __missing__(self, piece: str) -> tuple[str, ...]:
-        is_plain = piece.isascii() and piece.isalnum()
-        words = (piece.lower(),) if is_plain else tuple(self.cut(normalize(piece, self.rules)))
+        if piece.isascii() and piece.isalnum():
+            words: tuple[str, ...] = (piece.lower(),)
+        else:
+            normal = normalize(piece, self.rules)
+            words = tuple(normal[start:end] for start, end in _spans(normal, self.rules))
         if len(self) >= 1 << 17:
             self.clear()
         if len(piece) <= 32:
@@ -58,15 +72,39 @@ class _Pieces(dict[str, tuple[str, ...]]):
         return words
 
 
-_CUTS = _WORD.findall, str.split, _WORD_OF_VERSION_1.findall
-_PIECES = {rules: _Pieces(rules, cut) for rules, cut in zip(RULES, _CUTS, strict=True)}
+_PIECES = {rules: _Pieces(rules) for rules in _WORDS}
 
 
-def split_words(text: str, limit: int, rules: str = "standard") -> list[str]:
-    """The first `limit` words. None is empty or holds a space."""
-    if rules == "standard" or (rules == "version-1" and text.isascii()):
-        text = text.replace("\N{TRADE MARK SIGN}", " ")  # it would join its word as "tm"
-        text = text.encode(errors="replace").translate(_ASCII).decode()
-        if text.isascii() and "+" not in text and "#" not in text:
-            return text.split(None, limit)[:limit]
-    return list(islice(chain.from_iterable(map(_PIECES[rules].__getitem__, text.split())), limit))
+def _spaced(text: str, rules: str) -> str:
+    """A space in place of each ASCII character that no word can hold. Every character keeps its place."""
+    if rules == "spaces" or (rules == "version-1" and not text.isascii()):
+        return text
+    text = text.replace("\N{TRADE MARK SIGN}", " ")  # it would join its word as "tm"
+    return text.encode(errors="replace").translate(_ASCII).decode()
+
+
+def split_words(text: str, rules: str = "standard") -> list[str]:
+    """None is empty or holds a space."""
+    text = _spaced(text, rules)
+    if rules != "spaces" and text.isascii() and "+" not in text and "#" not in text:
+        return text.split()
+    return list(chain.from_iterable(map(_PIECES[rules].__getitem__, text.split())))
+
+
+def locate_words(text: str, rules: str = "standard") -> Iterator[tuple[int, int]]:
+    """Where each word of `split_words` stands in `text`: from its first character to past its last."""
+    spaced = _spaced(text, rules)
+    quick = rules != "spaces" and spaced.isascii() and "+" not in spaced and "#" not in spaced
+    for found in re.finditer(r"\S+", spaced):
+        if quick or (found[0].isascii() and found[0].isalnum()):
+            yield found.span()
+            continue
+        # Normalising changes lengths, but a letter with its marks, or an emoji, stays one stretch.
+        letters, normal = regex.findall(r"\X", found[0]), normalize(found[0], rules)
+        written = list(accumulate(map(len, letters), initial=found.start()))
+        read = list(accumulate((len(normalize(letter, rules)) for letter in letters), initial=0))
+        for start, end in _spans(normal, rules):
+            if read[-1] == len(normal):
+                yield written[bisect_right(read, start) - 1], written[bisect_left(read, end)]
+            else:
+                yield found.span()

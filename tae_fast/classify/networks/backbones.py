@@ -59,7 +59,10 @@ class BiLSTM(nn.Module):
             return states.gather(1, mirrored[:, :, None].expand_as(states))
 
         vectors = self.before(vectors)
-        return self.after(torch.cat([self.rightward(vectors)[0], turn(self.leftward(turn(vectors))[0])], 2))
+        # Under autocast, cuDNN would take float16, whose gradients underflow, and oneDNN fails without AVX-512.
+        with torch.autocast(vectors.device.type, enabled=False):
+            vectors = vectors.to(self.rightward.weight_ih_l0.dtype)
+            return self.after(torch.cat([self.rightward(vectors)[0], turn(self.leftward(turn(vectors))[0])], 2))
 
 
 class Transformer(nn.Module):

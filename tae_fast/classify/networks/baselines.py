@@ -10,6 +10,7 @@ from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.networks.head import LabelHead, Targets
 from tae_fast.classify.networks.network import Normalize, WordNetwork
+from tae_fast.classify.networks.rows import sent
 
 
 def _scaling(normalize: bool, width: int) -> nn.Module:
@@ -29,7 +30,7 @@ def max_pool(states: Tensor, lengths: Tensor, parts: int) -> Tensor:
 class XMLCNN(WordNetwork):
     """Convolutions, dynamic max pooling and a bottleneck."""
 
-    parts = 8
+    stretches = 8  # of a document, each with its own maximum
     output: nn.Sequential
 
     def __init__(
@@ -37,13 +38,13 @@ class XMLCNN(WordNetwork):
     ) -> None:
         super().__init__(embedding, word_dropout)
         self.backbone = Convolutions(embedding.embedding_dim)
-        pooled = len(Convolutions.windows) * self.parts * Convolutions.width
+        pooled = len(Convolutions.windows) * self.stretches * Convolutions.width
         activation = nn.Sequential(nn.ReLU(), _scaling(normalize, 512))
         self.output = nn.Sequential(nn.Linear(pooled, 512), activation, Dropout(0.5), LabelHead(512, num_labels))
 
     def features(self, documents: Batch | Tensor) -> Tensor:
         vectors, real = self.padded_vectors(documents)
-        pooled = [max_pool(states, real.sum(1), self.parts) for states in self.backbone(vectors, real)]
+        pooled = [max_pool(states, real.sum(1), self.stretches) for states in self.backbone(vectors, real)]
         return self.output[:-1](torch.cat(pooled, 1).flatten(1))
 
 
@@ -95,7 +96,10 @@ class AttentionXML(WordNetwork):
 
     def loss(self, documents: Batch | Tensor, targets: Targets, scale: float = 1.0, floor: float = 0.0) -> Tensor:
         logits = self(documents).to(self.queries.dtype)
-        return scale * (softplus(logits).sum() - logits[targets.documents, targets.labels].sum())
+        return scale * (
+            softplus(logits).sum()
+            - logits[sent(targets.documents, logits.device), sent(targets.labels, logits.device)].sum()
+        )
 
     @torch.no_grad()
     def top(self, documents: Batch | Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -124,6 +128,9 @@ class BertXML(WordNetwork):
         joined = count * width
         activation = nn.Sequential(nn.ELU(), _scaling(normalize, joined))
         self.output = nn.Sequential(nn.ELU(), nn.Linear(joined, joined), activation, LabelHead(joined, num_labels))
+
+    def transformer_weights(self) -> list[nn.Parameter]:
+        return [self.cls, *self.backbone.parameters(), *self.last.parameters(), *self.output[:-1].parameters()]
 
     def features(self, documents: Batch | Tensor) -> Tensor:
         count, last = len(self.cls), self.last

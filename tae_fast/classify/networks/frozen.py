@@ -5,7 +5,7 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, embedding_bag, pad
+from torch.nn.functional import embedding, embedding_bag
 
 from tae_fast import reference
 from tae_fast.classify.networks.backbones import PADDING
@@ -18,7 +18,10 @@ TERMS_AT_ONCE = 1 << 21  # of the words x topics x attention tensor, while the t
 
 
 class FrozenEncoder(nn.Module):
-    """`tae(vectors[tokens], tokens != 0)` from copies of the weights: [B, L] to [B, D]."""
+    """`tae(vectors[tokens], tokens != 0)` from copies of the weights: [B, L] to [B, D].
+
+    With `by_topic` it is `tae.topic_vectors`.
+    """
 
     vectors: Tensor  # [V, D]
     scores: Tensor  # [V, N]
@@ -27,8 +30,9 @@ class FrozenEncoder(nn.Module):
     gate_up: Tensor
 
     @torch.no_grad()
-    def __init__(self, tae: TAE, vectors: Tensor) -> None:
+    def __init__(self, tae: TAE, vectors: Tensor, by_topic: bool = False) -> None:
         super().__init__()
+        self.by_topic = by_topic
         queries = reference.project_topics(tae.topics, tae.query_weight, tae.query_bias)
         vectors, scores = vectors.clone(), vectors.new_empty(len(vectors), tae.num_topics)
         words = max(1, TERMS_AT_ONCE // queries.numel())
@@ -45,6 +49,8 @@ class FrozenEncoder(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         weights = embedding(tokens, self.scores).mT.softmax(2)  # [B, N, L]
+        if self.by_topic:
+            return (weights @ embedding(tokens, self.vectors)).squeeze(1)
 
         def pool(share: Tensor) -> Tensor:
             return embedding_bag(tokens, self.vectors, per_sample_weights=share, mode="sum")
@@ -60,15 +66,12 @@ class FrozenEncoder(nn.Module):
 class FrozenVanillaTAE(Network):
     def __init__(self, model: VanillaTAE) -> None:
         super().__init__()
-        self.encoder = FrozenEncoder(cast(TAE, model.encoders[0]), model.embedding.weight)
+        self.encoder = FrozenEncoder(cast(TAE, model.encoders[0]), model.embedding.weight, model.reads_topics)
         self.normalize, self.output = copy.deepcopy(model.normalize), copy.deepcopy(model.output)
 
     def features(self, documents: Batch | Tensor) -> Tensor:
-        if isinstance(documents, Batch):
-            if not torch.equal(documents.starts.diff(), torch.ones_like(documents.rows)):
-                raise ValueError("the table has a score for each row of the embedding, so each word must be one row")
-            words, real = documents.rectangle()
-            documents = pad(documents.rows, (1, 0), value=PADDING)[(words + 1) * real]
+        if not isinstance(documents, Tensor):
+            raise TypeError("a frozen network takes padded tokens, [B, L]")
         return self.normalize(self.encoder(documents))
 
 

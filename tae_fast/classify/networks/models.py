@@ -4,7 +4,7 @@ Each maps tokens, [B, L], padded on the right with 0, or a `Batch`, to one logit
 `TAEClassifier`, and from there to `TAE`: `num_topics`, `per_topic`, `gate`, `backend` and the rest.
 """
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +14,24 @@ from tae_fast.classify.networks.batch import Batch, spread
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.networks.head import LabelHead
 from tae_fast.classify.networks.network import Normalize, WordNetwork
-from tae_fast.functional import Attention
+from tae_fast.classify.networks.rows import sent
 from tae_fast.module import TAE
 
 Call = tuple[Tensor, dict[str, Any]]  # a TAE's states, and the keywords that give their layout
+KNEE = 1 / 150  # of `Normalize`, for one topic's vector
+
+
+class Reasons(NamedTuple):
+    contributions: Tensor  # [labels, T]: what each token adds to each label's logit
+    attention: Tensor  # [N, T]
 
 
 class TAEClassifier(WordNetwork):
-    """Word vectors, a backbone, a TAE for each sequence that the backbone gives, dropout and the label head."""
+    """Word vectors, a backbone, a TAE for each sequence that the backbone gives, dropout and the label head.
+
+    With `head="summed"`, every label reads TAE's output, as in the paper. With `head="topic"`, label l reads the vector
+    of topic l % num_topics, and the gate is not used.
+    """
 
     def __init__(
         self,
@@ -30,55 +40,94 @@ class TAEClassifier(WordNetwork):
         widths: list[int],
         num_labels: int,
         *,
+        head: Literal["summed", "topic"] = "summed",
         dropout: float = 0.2,
         word_dropout: float = 0.0,
         normalize: bool = False,
         **keywords: Any,
     ) -> None:
         super().__init__(embedding, word_dropout)
-        self.backbone = backbone
+        if head not in ("summed", "topic"):
+            raise ValueError(f"head must be 'summed' or 'topic', not {head!r}")
+        self.backbone, self.reads_topics = backbone, head == "topic"
         encoders = [TAE(width, **keywords) for width in widths]
         self.encoders = nn.ModuleList(encoders)
-        # TAE's output is a sum over the topics, so the knee grows with them.
-        self.normalize = Normalize(sum(widths), encoders[0].num_topics / 300) if normalize else nn.Identity()
+        topics, width = encoders[0].num_topics, sum(widths)
+        groups = topics if self.reads_topics else 1
+        for encoder in encoders if self.reads_topics else ():
+            encoder.gate_down.requires_grad = encoder.gate_up.requires_grad = False
+        # TAE's output is a sum over the topics, through a gate that starts half open, so its knee grows with them.
+        knee = KNEE if self.reads_topics else KNEE * topics / 2
+        self.normalize = Normalize((groups, width) if groups > 1 else width, knee) if normalize else nn.Identity()
         self.dropout = Dropout(dropout)
-        self.output = LabelHead(sum(widths), num_labels)
+        self.output = LabelHead(width, num_labels, groups)
 
     def calls(self, documents: Batch | Tensor) -> list[Call]:
         """Each encoder's input."""
         vectors, real = self.padded_vectors(documents)
         return [(self.backbone(vectors, real), {"mask": real})]
 
+    def _pooled(self, calls: list[Call]) -> Tensor:
+        pairs: Any = zip(self.encoders, calls, strict=True)
+        if self.reads_topics:
+            pooled = [encoder.topic_vectors(states, **layout).squeeze(1) for encoder, (states, layout) in pairs]
+        else:
+            pooled = [encoder(states, **layout) for encoder, (states, layout) in pairs]
+        return torch.cat(pooled, -1) if len(pooled) > 1 else pooled[0]
+
     def features(self, documents: Batch | Tensor) -> Tensor:
-        calls = zip(self.encoders, self.calls(documents), strict=True)
-        return self.dropout(
-            self.normalize(torch.cat([encode(states, **layout) for encode, (states, layout) in calls], 1))
-        )
+        return self.dropout(self.normalize(self._pooled(self.calls(documents))))
 
     @torch.no_grad()
-    def attention(self, documents: Batch | Tensor) -> list[Attention]:
-        """`TAE.attention` of each encoder."""
-        calls: Any = zip(self.encoders, self.calls(documents), strict=True)
-        return [encoder.attention(states, **layout) for encoder, (states, layout) in calls]
+    def reasons(self, document: Batch, labels: Tensor) -> list[Reasons]:
+        """What each encoder makes of the T tokens of one document.
+
+        A logit is linear in the pooled states once the gate and the normalisation's scale are known. So the tokens'
+        contributions, over all encoders, add up to the logit less a constant of the label.
+        """
+        calls, head = self.calls(document), self.head
+        groups, readers = labels % head.groups, head.weight[labels]
+        if isinstance(self.normalize, Normalize):
+            readers = readers * self.normalize.scale(self._pooled(calls)).reshape(-1, 1)[groups]
+        found = []
+        slices = readers.split([states.shape[-1] for states, _ in calls], 1)
+        for encoder, (states, layout), reader in zip(self.encoders, calls, slices, strict=True):
+            assert isinstance(encoder, TAE)
+            weights, gate, share = encoder.attention(states, **layout)
+            weights, states = weights.reshape(encoder.num_topics, -1), states.flatten(0, -2)
+            if not self.reads_topics and encoder.gate == "feature":
+                reader = reader * gate
+            votes = (reader @ states.T)[:, layout.get("index", slice(None))]
+            found.append(Reasons(votes * (weights[groups] if self.reads_topics else share.flatten()), weights))
+        return found
 
 
 class VanillaTAE(TAEClassifier):
-    """TAE straight on the word vectors. `token_dropout` is the paper's, with a mask for each token."""
+    """TAE straight on the word vectors. `token_dropout` is the paper's, with a mask for each token.
+
+    In bags of words, a token's score bias is the sum of its traits, which have learned weights if `traits` is set.
+    """
 
     backbone: Dropout
 
-    def __init__(self, embedding: nn.Embedding, num_labels: int, token_dropout: float = 0.2, **keywords: Any) -> None:
+    def __init__(
+        self, embedding: nn.Embedding, num_labels: int, token_dropout: float = 0.2, traits: int = 0, **keywords: Any
+    ) -> None:
         super().__init__(embedding, Dropout(token_dropout), [embedding.embedding_dim], num_labels, **keywords)
+        self.prior = nn.Parameter(torch.ones(traits)) if traits else None
 
     def calls(self, documents: Batch | Tensor) -> list[Call]:
         if isinstance(documents, Tensor):
             vectors, real = self.padded_vectors(documents)
             return [(self.backbone(vectors), {"mask": real})]
-        vectors, words = self.distinct_vectors(documents), documents.word_of_token
-        layout = {"offsets": documents.offsets, "max_length": documents.longest}
+        vectors = self.distinct_vectors(documents)
+        layout = {"offsets": sent(documents.offsets, vectors.device), "max_length": documents.longest}
+        if documents.traits is not None:
+            traits = sent(documents.traits, vectors.device).to(vectors.dtype)
+            layout["score_bias"] = (traits if self.prior is None else traits * self.prior[:, None]).sum(0)
         if self.backbone.training and self.backbone.p:  # then no two tokens have the same state
-            return [(self.backbone(spread(vectors, words)), layout)]
-        return [(vectors, {**layout, "index": words})]
+            return [(self.backbone(spread(vectors, documents.word_of_token)), layout)]
+        return [(vectors, {**layout, "index": sent(documents.word_of_token, vectors.device)})]
 
 
 class TAEXMLCNN(TAEClassifier):
@@ -108,3 +157,6 @@ class TAEBertXML(TAEClassifier):
     def __init__(self, embedding: nn.Embedding, num_labels: int, max_length: int = 500, **keywords: Any) -> None:
         width = embedding.embedding_dim
         super().__init__(embedding, Transformer(width, max_length), [width], num_labels, **keywords)
+
+    def transformer_weights(self) -> list[nn.Parameter]:
+        return list(self.backbone.parameters())

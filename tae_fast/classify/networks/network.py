@@ -1,6 +1,7 @@
 """What the eight networks share."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from tae_fast.classify.networks.backbones import PADDING
 from tae_fast.classify.networks.batch import Batch, spread, word_vectors
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.networks.head import LabelHead, Targets
+from tae_fast.classify.networks.rows import sent
 
 
 class Normalize(nn.Module):
@@ -23,22 +25,36 @@ class Normalize(nn.Module):
     inertia = 8  # the running mean counts as so many documents of the batch, so that even a batch of one learns
     whole_batch: Callable[[Tensor, int], tuple[Tensor, int]] | None = None  # where several ranks share a batch
 
-    def __init__(self, width: int, knee: float = 0.1) -> None:
+    def __init__(self, shape: int | tuple[int, ...], knee: float = 0.1) -> None:
+        """`shape` is that of the mean. Its last dimension is the features."""
         super().__init__()
         self.knee = knee
-        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("mean", torch.zeros(shape))
+
+    def scale(self, features: Tensor) -> Tensor:
+        return (features.square().mean(-1, keepdim=True) + self.knee**2).rsqrt()
 
     def forward(self, features: Tensor) -> Tensor:
-        features = features * (features.square().mean(-1, keepdim=True) + self.knee**2).rsqrt()
+        features = features * self.scale(features)
         if not self.training:
             return features - self.mean
-        rows = features.flatten(0, -2)
+        rows = features.reshape(-1, *self.mean.shape)
         total, count = rows.sum(0), len(rows)
         if self.whole_batch:
             total, count = self.whole_batch(total, count)
         mean = (total + self.inertia * self.mean) / (count + self.inertia)
         self.mean.lerp_(total.detach().to(self.mean.dtype) / count, 0.1)
         return features - mean
+
+
+class Parts(NamedTuple):
+    """A network's weights, by what they do. Each that is trained is in one part."""
+
+    words: list[Tensor]  # the word vectors
+    labels: list[Tensor]  # the label head's matrix
+    transformer: list[Tensor]  # layers of that kind, pretrained or not
+    prior: list[Tensor]  # how much a word counts before any topic looks at it
+    rest: list[Tensor]
 
 
 class Network(nn.Module):
@@ -76,6 +92,21 @@ class WordNetwork(Network):
         self.embedding = embedding
         self.word_dropout = Dropout(word_dropout)
 
+    def transformer_weights(self) -> list[nn.Parameter]:
+        return []
+
+    def parts(self) -> Parts:
+        prior = getattr(self, "prior", None)
+        named = (
+            [self.embedding.weight],
+            [self.head.weight],
+            self.transformer_weights(),
+            [] if prior is None else [prior],
+        )
+        taken = {id(weight) for part in named for weight in part}
+        rest = [weight for weight in self.parameters() if id(weight) not in taken]
+        return Parts(*([weight for weight in part if weight.requires_grad] for part in (*named, rest)))
+
     def distinct_vectors(self, batch: Batch) -> Tensor:
         """[R, E]."""
         return self.word_dropout(word_vectors(self.embedding, batch))
@@ -85,4 +116,4 @@ class WordNetwork(Network):
         if isinstance(documents, Tensor):
             return self.word_dropout(self.embedding(documents)), documents != PADDING
         words, real = documents.rectangle()
-        return spread(self.distinct_vectors(documents), words), real
+        return spread(self.distinct_vectors(documents), words), sent(real, self.embedding.weight.device)

@@ -18,9 +18,10 @@ from torch import Tensor, nn
 
 from tae_fast.classify import devices
 from tae_fast.classify.errors import SettingError
-from tae_fast.classify.networks.batch import Batch, sparse_rows
+from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.networks.network import Normalize
+from tae_fast.classify.networks.rows import RowGradient, inbox
 from tae_fast.classify.training.learner import Learner
 from tae_fast.classify.training.loop import Trainer
 
@@ -45,18 +46,16 @@ def _gathered(tensor: Tensor) -> Tensor:
     return torch.stack(parts)
 
 
-def _summed_rows(grad: Tensor) -> Tensor:
-    """NCCL adds up no sparse tensors, so each rank gathers every rank's rows, padded to one count, and adds them."""
-    rows, values = grad._indices()[0], grad._values()
-    counts = _gathered(rows.new_tensor([len(rows)]))[:, 0].tolist()
-    missing = max(1, *counts) - len(rows)
-    all_rows = _gathered(nn.functional.pad(rows, (0, missing)))
-    all_values = _gathered(nn.functional.pad(values, (0, 0, 0, missing)))
-    distinct, places = torch.cat([each[:n] for each, n in zip(all_rows, counts, strict=True)]).unique(True, True)
-    sums = values.new_zeros(len(distinct), values.shape[1])
-    for part, each in zip(places.split(counts), all_values, strict=True):  # in one order, so all get the same bits
-        sums.index_add_(0, part, each[: len(part)])
-    return sparse_rows(distinct, sums, grad.shape)
+def _from_all(gradient: RowGradient) -> RowGradient:
+    """The mean over the ranks. NCCL adds up no sparse tensors, so each rank gathers all rows, padded to one count."""
+    rows, values = gradient.summed()
+    counts = _gathered(torch.tensor(len(rows))).tolist()
+    most = max(1, *counts)
+    all_rows = _gathered(nn.functional.pad(rows, (0, most - len(rows))))
+    all_values = _gathered(nn.functional.pad(values, (0, 0, 0, most - len(rows))))
+    sources = (torch.arange(most) < torch.tensor(counts)[:, None]).flatten().nonzero()[:, 0]
+    weights = torch.full((len(sources),), 1 / len(counts))
+    return RowGradient(all_rows.flatten()[sources], sources, weights, all_values.flatten(0, 1))
 
 
 class _Sum(torch.autograd.Function):
@@ -90,18 +89,16 @@ class Replica(Learner):
         super().__init__(network, settings.precision)
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.first = self.rank == 0
-        maybe_sparse = [network.embedding.weight, *[network.head.weight] * bool(settings.gradient_floor)]
-        self.tables = [weight for weight in maybe_sparse if weight.requires_grad]
-        dense = [weight for weight in network.parameters() if weight.requires_grad and weight not in set(self.tables)]
+        self.tables = [weight for weight in network.parameters() if inbox(weight) is not None]
+        dense = [weight for weight in network.parameters() if weight.requires_grad and inbox(weight) is None]
         self.parallel = nn.parallel.DistributedDataParallel(_Dense(super().loss, dense))
-        trainer.optimizers[0].register_step_pre_hook(self._average_tables)
         for module in network.modules():
             if isinstance(module, Normalize):
                 module.whole_batch = self._whole_batch
 
     def reseed(self) -> None:
         """Or dropout would draw the same masks for every share."""
-        torch.manual_seed(int(torch.randint(1 << 62, (self.ranks,))[self.rank]))
+        devices.seed(int(torch.randint(1 << 62, (self.ranks,))[self.rank]), self.network.head.weight.device)
 
     def share(self, chosen: np.ndarray) -> np.ndarray:
         """Every rank must take part in every step. Where a batch is too small to go round, each takes all of it."""
@@ -117,12 +114,17 @@ class Replica(Learner):
     def loss(self, documents: Batch | Tensor, targets: Targets, scale: float, floor: float) -> Tensor:
         return self.parallel(documents, targets, scale * self.ranks / self.copies, floor)
 
-    def _average_tables(self, *_: object) -> None:
+    def learn(self, documents: Batch | Tensor, targets: Targets, scale: float, floor: float) -> Tensor:
+        loss = super().learn(documents, targets, scale, floor)
         for table in self.tables:
-            table.grad = (_summed_rows if table.grad.is_sparse else _summed)(table.grad).div_(self.ranks)
+            if box := inbox(table):
+                box[:] = map(_from_all, box)
+            elif table.grad is not None:
+                table.grad = _summed(table.grad).div_(self.ranks)
+        return loss
 
-    def whole(self, loss: Tensor) -> float:
-        return _summed(loss).item() / self.ranks
+    def whole(self, losses: Tensor) -> list[float]:
+        return (_summed(losses) / self.ranks).tolist()
 
     def agree(self, validate: Callable[[], dict[str, float]]) -> dict[str, float]:
         return _from_first(validate() if self.first else None)
@@ -191,14 +193,20 @@ def lead() -> Iterator[Callable[[Trainer], int]]:
     _leave(replica)
 
 
+def _onto(device: torch.device) -> Callable[[Any, str], Any]:
+    """What the first rank has on its GPU goes to this rank's, and what it has on the host stays there."""
+    return lambda storage, place: storage if place == "cpu" else storage.to(device=device)
+
+
 def follow(device: torch.device) -> None:
     replica = None
     if sent := _from_first(None):
-        trainer = torch.load(io.BytesIO(sent), device, weights_only=False)
+        trainer = torch.load(io.BytesIO(sent), _onto(device), weights_only=False)
         del sent
         with devices.repeatable(device):
             trainer.learner = replica = Replica(trainer)
             with suppress(SettingError):  # the first rank says that training diverged
                 while not trainer.finished:
                     trainer.epoch()
+                trainer.finish()
     _leave(replica)

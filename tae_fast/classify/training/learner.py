@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from tae_fast.classify.errors import SettingError
 from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.networks.head import Targets
+from tae_fast.classify.networks.network import Network
 
 
 class Learner:
@@ -18,7 +18,7 @@ class Learner:
 
     first = True  # whether it validates and shows progress
 
-    def __init__(self, network: Any, precision: str) -> None:
+    def __init__(self, network: Network, precision: str) -> None:
         self.network, self.precision = network, precision
         device = network.head.weight.device
         if precision == "bfloat16" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
@@ -28,7 +28,7 @@ class Learner:
         """Called in each epoch once the batches are drawn."""
 
     def share(self, chosen: np.ndarray) -> np.ndarray:
-        """The documents of a batch that the next `loss` is to be given."""
+        """The documents of a batch that the next `learn` is to be given."""
         return chosen
 
     def loss(self, documents: Batch | Tensor, targets: Targets, scale: float, floor: float) -> Tensor:
@@ -37,9 +37,15 @@ class Learner:
         with torch.autocast(self.network.head.weight.device.type, torch.bfloat16) if mixed else nullcontext():
             return self.network.loss(documents, targets, scale, floor)
 
-    def whole(self, loss: Tensor) -> float:
-        """The whole batches' loss, from that of the shares."""
-        return loss.item()
+    def learn(self, documents: Batch | Tensor, targets: Targets, scale: float, floor: float) -> Tensor:
+        """Leaves the batch's gradients for the optimizers, and returns the loss."""
+        loss = self.loss(documents, targets, scale, floor)
+        loss.backward()
+        return loss.detach()
+
+    def whole(self, losses: Tensor) -> list[float]:
+        """Whole batches' losses, from those of the shares."""
+        return losses.tolist()
 
     def agree(self, validate: Callable[[], dict[str, float]]) -> dict[str, float]:
         return validate()

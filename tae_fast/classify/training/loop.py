@@ -1,239 +1,280 @@
-"""The training loop, which is the same for all eight models and both recipes."""
+"""The training loop, which is the same for every network and recipe."""
 
 import copy
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, cast
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
-from tqdm import tqdm
+from torch import Tensor, nn
 
+from tae_fast.classify import calibration, devices
 from tae_fast.classify.classifier import Classifier
-from tae_fast.classify.data import vectors
 from tae_fast.classify.data.corpus import Corpus
-from tae_fast.classify.data.documents import Lists
-from tae_fast.classify.data.words import split_words
+from tae_fast.classify.data.documents import Documents, Texts
+from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.errors import InputError, SettingError
-from tae_fast.classify.networks.batch import Batch
+from tae_fast.classify.metrics import CUTOFFS, Propensity, measure
 from tae_fast.classify.networks.head import Targets
-from tae_fast.classify.settings import Settings, build
-from tae_fast.classify.training import pretrained, recipes
+from tae_fast.classify.networks.pretrained import Memory, PretrainedTAE
+from tae_fast.classify.settings import Settings
+from tae_fast.classify.training import recipes
 from tae_fast.classify.training.learner import Learner
-from tae_fast.classify.training.optimizers import RowAdagrad, load_state, optimizers_for, save_state
+from tae_fast.classify.training.optimizers import RowAdagrad
+from tae_fast.classify.training.progress import Say, shown
+from tae_fast.classify.training.shortlist import shortlisted
 
 SORTED_AT_ONCE = 16  # batches, where documents of like lengths go together
-SNAPSHOTS = 4  # in an epoch, of the weights, for their average
 RECENCY = 3  # snapshot n weighs in the average about as n ** (RECENCY - 1)
+DIVERGED = 3.0  # times the loss of knowing nothing
 
 
-@dataclass
-class Run:
-    """What a training run learns from, and how far it has come."""
-
-    corpus: str  # a digest of the training files
-    vectors: str | None  # a digest of the frozen vectors; None where they are learned
-    words_with_vectors: int
-    history: list[dict[str, float]] = field(default_factory=list)  # for each epoch: steps, loss, validation scores
-    validation: str | None = None  # a digest of the user's validation documents; None where some are held out
-    margin: float = 0.0  # scores within this of the highest count as its equals
-
-    def last_within(self, margin: float) -> int:
-        """The last epoch, counted from 1, whose validation nDCG@5 is at most `margin` below the highest."""
-        scores = [epoch["nDCG@5"] for epoch in self.history]
-        return max(number for number, score in enumerate(scores, 1) if score >= max(scores) - margin)
-
-    @property
-    def best_epoch(self) -> int:
-        return self.last_within(self.margin)
-
-
-def _seed(settings: Settings, epoch: int) -> None:
+def seed(settings: Settings, epoch: int, device: torch.device) -> None:
     """Each epoch has a seed of its own, so a resumed run needs no generator's state. Epoch 0 starts the weights."""
-    torch.manual_seed(int(np.random.SeedSequence([settings.seed, epoch]).generate_state(1)[0]))
+    devices.seed(int(np.random.SeedSequence([settings.seed, epoch]).generate_state(1)[0]), device)
 
 
-def step(
-    network: Any,
-    optimizers: list[Optimizer],
-    documents: Batch | Tensor,
-    targets: Targets,
-    scale: float,
-    floor: float = 0.0,
-) -> Tensor:
-    """One update, with the arguments of `Network.loss`. Returns the loss before it."""
-    loss = network.loss(documents, targets, scale, floor)
-    loss.backward()
-    for optimizer in optimizers:
-        optimizer.step()
-        optimizer.zero_grad()
-    return loss.detach()
+def divide(count: int, settings: Settings, hold_out: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The documents that the epochs learn from, and those that are held out for validation."""
+    if hold_out and count < 2:
+        raise InputError("training needs at least 2 documents, since one is held out for validation")
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(settings.seed)).numpy()
+    held = min(settings.validation_size, max(1, count // 5)) if hold_out else 0
+    return order[held:], order[:held]
 
 
 class Trainer:
-    """Trains a classifier that is already on its device, an epoch at a time.
+    """Trains a classifier that is already on its device, an epoch at a time, and then finishes it.
 
-    The optimizers change `self.network`. In the paper's recipe that is the classifier's. In the fast one it is a copy,
-    and the classifier holds its average over time, which does what a falling rate does and needs no fixed end.
+    The optimizers change `self.network`. Where the recipe averages, that is a copy, and the classifier holds its moving
+    average, which does what a falling rate does and needs no fixed end.
     """
 
     def __init__(
-        self,
-        classifier: Classifier,
-        run: Run,
-        corpus: Corpus,
-        validation: Corpus | None = None,
-        numbered: tuple[Lists, list[str]] | None = None,
+        self, classifier: Classifier, corpus: Corpus, validation: Corpus | None = None, texts: Texts | None = None
     ) -> None:
-        self.classifier, self.run = classifier, run
-        settings, self.network = classifier.settings, classifier.network
-        table = self.network.embedding.requires_grad_(not (run.vectors or settings.encoder))
-        table.sparse = True
-        if settings.recipe != "paper":
+        """`texts` are those of `corpus`, if they are already split."""
+        self.classifier, self.run, self.network = classifier, classifier.run, classifier.network
+        settings = classifier.settings
+        self.recipe, classifier.training = recipes.BY_NAME[settings.recipe], True
+        self.network.eval().embedding.requires_grad_(not (self.run.vectors or settings.encoder))
+        if self.recipe.averages:
             frozen = {id(weight): weight for weight in self.network.parameters() if not weight.requires_grad}
             self.network = copy.deepcopy(self.network, frozen)
+            for lstm in (each for each in self.network.modules() if isinstance(each, nn.LSTM)):
+                lstm.flatten_parameters()  # cuDNN wants them in one buffer, which a copy has lost
         self.learner = Learner(self.network, settings.precision)
-        self.optimizers = optimizers_for(self.network, settings)
+        self.optimizers = self.recipe.optimizers(self.network, settings)
+        self.best: dict[str, Tensor] = {}  # the best epoch's weights that change, on the host
 
-        generator = torch.Generator().manual_seed(settings.seed)
-        training = torch.randperm(len(corpus.texts), generator=generator).numpy()
-        if validation is None:
-            held_out, training = np.split(training, [min(settings.validation_size, max(1, len(training) // 5))])
-            validation = Corpus([corpus.texts[i] for i in held_out], [corpus.labels[i] for i in held_out])
-        self.validation = validation
-        if settings.recipe != "paper" and not run.history:
-            run.margin = 1 / len(validation.texts)  # one document's luck must not undo an epoch's learning
-        documents, words = numbered or Lists.number(map(classifier.words, corpus.texts))
-        self.documents, self.spellings = documents[training], classifier.vocabulary.spell(words)
+        self.training, self.held_out = divide(len(corpus.texts), settings, validation is None)
+        held_out = self.held_out.tolist()
+        self.validation = validation or Corpus(
+            [corpus.texts[i] for i in held_out], [corpus.labels[i] for i in held_out]
+        )
+        self.validation_parts = list(classifier.parts(self.validation.texts))
+        if not self.run.history:
+            self.run.margin = self.recipe.margin(len(self.validation.texts))
+        texts = texts or Texts.read(corpus.texts, classifier.vocabulary)
         if settings.word_drop:
-            draws = torch.rand(len(self.documents.values), generator=generator)
-            self.documents = self.documents.where((draws >= settings.word_drop).numpy())
-        self.labels = Lists.number(corpus.labels, classifier.label_counts)[0][training]
-        self.steps_per_epoch = math.ceil(len(training) / settings.batch_size)
+            draws = np.random.default_rng(settings.seed).random(len(texts.tokens.values))
+            texts = replace(texts, tokens=texts.tokens.where(draws >= settings.word_drop))
+        self.documents, self.cuts = Documents.of(texts, classifier.vocabulary, settings), texts.cuts
+        self.labels = Lists.number(corpus.labels, classifier.label_counts)[0]
+        self.steps_per_epoch = math.ceil(len(self.training) / settings.batch_size)
 
     @property
     def finished(self) -> bool:
         settings, done = self.classifier.settings, len(self.run.history)
         return done >= settings.epochs or (done > 0 and 0 < settings.patience <= done - self.run.last_within(0))
 
-    def shuffle(self) -> list[np.ndarray]:
-        """The documents of each batch of an epoch."""
-        size, order = self.classifier.settings.batch_size, torch.randperm(len(self.documents)).numpy()
+    def shuffle(self, documents: np.ndarray) -> list[np.ndarray]:
+        """These documents in batches."""
+        size, order = self.classifier.settings.batch_size, documents[torch.randperm(len(documents)).numpy()]
         if not self.classifier.settings.reads_order:
             return np.split(order, range(size, len(order), size))
-        order = order[np.lexsort((self.documents.lengths[order], np.arange(len(order)) // (SORTED_AT_ONCE * size)))]
+        lengths = self.documents.tokens.lengths[order]
+        order = order[np.lexsort((lengths, np.arange(len(order)) // (SORTED_AT_ONCE * size)))]
         batches = np.split(order, range(size, len(order), size))
         return [batches[number] for number in torch.randperm(len(batches)).tolist()]
 
     def update(self, chosen: np.ndarray) -> Tensor:
         """A step on these documents. Returns the mean loss of a document's label."""
-        classifier, settings, mine = self.classifier, self.classifier.settings, self.learner.share(chosen)
-        batch, labels = classifier.pack(self.documents[mine], self.spellings), self.labels[mine]
-        targets = Targets(torch.from_numpy(labels.owners), torch.from_numpy(labels.values).long()).to(classifier.device)
-        pairs = len(chosen) * len(classifier.label_counts)
-        scale = 1 / pairs if settings.recipe == "paper" else 1.0
-        return step(self.learner, self.optimizers, batch, targets, scale, settings.gradient_floor) / (scale * pairs)
+        classifier, settings, head = self.classifier, self.classifier.settings, self.network.head
+        mine = self.learner.share(chosen)
+        labels, pairs = self.labels[mine], len(chosen) * len(classifier.label_counts)
+        targets = Targets(torch.from_numpy(labels.owners), torch.from_numpy(labels.values).long())
+        floor = settings.gradient_floor if head.weight.is_cpu else 0.0  # a GPU multiplies faster than it picks
+        if floor and 0 < settings.shortlist < head.out_features:
+            targets = shortlisted(targets, classifier.frequencies, len(mine), settings.shortlist, head.groups)
+        scale = self.recipe.loss_scale(pairs)
+        loss = self.learner.learn(self.documents.batch(mine), targets, scale, floor)
+        for optimizer in self.optimizers.each():
+            optimizer.step()
+        return loss / (scale * pairs)
 
-    def _averages(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each weight that has an average: its name, that average, and itself."""
-        weights = self.network.state_dict(keep_vars=True)
-        for name, average in self.classifier.network.state_dict(keep_vars=True).items():
-            if average is not weights[name]:
-                yield name, average.data, weights[name].data
+    def _weights(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each weight that training changes: its name, the classifier's, and the optimizers'. They may be the same."""
+        own = self.network.state_dict(keep_vars=True)
+        for name, weight in self.classifier.network.state_dict(keep_vars=True).items():
+            if weight.requires_grad or not isinstance(weight, nn.Parameter):
+                yield name, weight.data, own[name].data
+
+    def _steps(self, batches: list[np.ndarray], snapshots: int, earlier: int, epochs: float) -> Iterator[Tensor]:
+        """Updates that amount to so many `epochs`, yielding each loss. The average has had `earlier` snapshots."""
+        self.network.train()
+        self.learner.reseed()
+        decay, words = self.classifier.settings.word_decay * epochs, self.optimizers.words
+        for number, chosen in enumerate(batches):
+            loss, taken = self.update(chosen), number * snapshots // len(batches)
+            if (number + 1) * snapshots // len(batches) > taken:
+                for _, average, weight in self._weights() if self.recipe.averages else ():
+                    average.lerp_(weight, RECENCY / (RECENCY + earlier + taken))
+                if decay and isinstance(words, RowAdagrad):
+                    words.decay(decay / snapshots)
+            yield loss
+        self.network.eval()
 
     def steps(self) -> Iterator[Tensor]:
         """The next epoch's updates, yielding each loss."""
-        done, total = len(self.run.history), self.steps_per_epoch
-        _seed(self.classifier.settings, done + 1)
-        self.network.train()
-        snapshots, batches = min(SNAPSHOTS, total), self.shuffle()
-        self.learner.reseed()
-        for number, chosen in enumerate(batches):
-            loss, taken = self.update(chosen), number * snapshots // total
-            if (number + 1) * snapshots // total > taken:
-                for _, average, weight in self._averages():
-                    average.lerp_(weight, RECENCY / (RECENCY + done * snapshots + taken))
-                if decay := self.classifier.settings.word_decay:
-                    cast(RowAdagrad, self.optimizers[0]).decay(decay / snapshots)
-            yield loss
+        settings, done = self.classifier.settings, len(self.run.history)
+        seed(settings, done + 1, self.classifier.device)
+        snapshots = min(settings.snapshots, self.steps_per_epoch)
+        return self._steps(self.shuffle(self.training), snapshots, done * snapshots, 1)
 
-    def epoch(self) -> dict[str, float]:
+    def _remember_states(self, say: Say | None) -> None:
+        """A frozen encoder encodes each text once. The batches are fixed, so a resumed run rounds as the first did."""
+        network, size = self.network, self.classifier.settings.batch_size
+        if isinstance(network, PretrainedTAE) and network.backbone.frozen and network.memory is None:
+            network.memory = self.classifier.network.memory = memory = Memory()  # type: ignore[assignment]
+            order = self.training[self.documents.tokens.lengths[self.training].argsort(kind="stable")]
+            batches = (self.documents.batch(chosen) for chosen in np.split(order, range(size, len(order), size)))
+            total = self.steps_per_epoch + len(self.validation_parts)
+            for batch in shown(chain(batches, (part.batch for part in self.validation_parts)), "encoding", total, say):
+                if batch and batch.longest and not memory.add(network, batch):
+                    break
+
+    def _learn(self, steps: Iterator[Tensor], title: str, total: int, say: Say | None, when: str) -> float:
+        """Runs the steps and returns their mean loss, unless that or a weight shows that training has diverged."""
+        self._remember_states(say)
+        losses = torch.stack(list(shown(steps, title, total, say)))
+        loss, first = self.learner.whole(torch.stack([losses.mean(), losses[0]]))
+        chances = self.classifier.frequencies
+        ignorant = (torch.special.entr(chances) + torch.special.entr(1 - chances)).mean().item()
+        sums = torch.stack([weight.sum().float() for _, _, weight in self._weights()])
+        limit = DIVERGED * max(ignorant, self.run.history[0]["loss"] if self.run.history else first)
+        if not (loss <= limit < math.inf and sums.isfinite().all()):
+            raise SettingError(f"training diverged {when}, which was not saved; try a lower {{}}", "learning_rate")
+        return loss
+
+    def _round_tables(self) -> None:
+        parts = self.classifier.network.parts()
+        for table in parts.words + parts.labels if self.classifier.settings.half_tables else ():
+            for rows in table.data.split(4096):
+                rows.copy_(rows.half())
+
+    def validate(self) -> dict[str, float]:
+        classifier, truth = self.classifier, self.validation.labels
+        _, columns = classifier.rank(self.validation_parts, len(truth), max(CUTOFFS))
+        rankings = classifier.names[columns].tolist()
+        return measure(truth, rankings, Propensity(classifier.label_counts, classifier.documents))
+
+    def epoch(self, say: Say | None = None) -> dict[str, float]:
         """Trains and validates, and adds the result to the run's history."""
         number = len(self.run.history) + 1
         title = f"epoch {number}/{self.classifier.settings.epochs}"
-        hidden = None if self.learner.first else True  # None shows the bar on a terminal alone
-        losses = tqdm(self.steps(), title, self.steps_per_epoch, leave=False, unit="batch", disable=hidden)
-        loss = self.learner.whole(torch.stack(list(losses)).mean())
-        extremes = (torch.stack(weight.aminmax()) for weight in self.network.parameters() if weight.requires_grad)
-        if not (math.isfinite(loss) and all(pair.isfinite().all() for pair in extremes)):
-            raise SettingError(
-                f"training diverged in epoch {number}, which was not saved; try a lower {{}}", "learning_rate"
-            )
-        scores = self.learner.agree(lambda: self.classifier.evaluate(self.validation))
-        self.run.history.append({"steps": number * self.steps_per_epoch, "loss": loss, **scores})
+        loss = self._learn(self.steps(), title, self.steps_per_epoch, say, f"in epoch {number}")
+        self._round_tables()
+        self.run.history.append(
+            {"steps": number * self.steps_per_epoch, "loss": loss, **self.learner.agree(self.validate)}
+        )
+        if self.run.best_epoch == number:
+            self.keep_as_best()
         return self.run.history[-1]
 
+    def keep_as_best(self) -> None:
+        for name, weight, _ in self._weights():
+            self.best[name] = self.best[name].copy_(weight) if name in self.best else weight.to("cpu", copy=True)
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        """No document is taken to pass more than twice as many labels as any has, or 32."""
+        classifier, truth = self.classifier, self.validation.labels
+        depth = min(max(32, 2 * max(map(len, truth))), len(classifier.label_counts))
+
+        def hits(places: np.ndarray, columns: np.ndarray) -> np.ndarray:
+            rows = zip(places.tolist(), classifier.names[columns].tolist(), strict=True)
+            return np.array([[label in truth[place] for label in row] for place, row in rows], bool)
+
+        classifier.calibration = calibration.Calibration()
+        found = [(part, *classifier.network.top(part.batch, depth)) for part in self.validation_parts if part.batch]
+        if classifier.settings.calibrate and found:
+            trusted = torch.cat([part.trust[:, 0] == 1 for part, _, _ in found])
+            logits = torch.cat([logits.cpu() for _, logits, _ in found])
+            right = np.concatenate([hits(part.places, columns.cpu().numpy()) for part, _, columns in found])
+            fit = calibration.fit_temperature if classifier.single_label else calibration.fit_curve
+            classifier.calibration.curve = fit(logits[trusted], torch.from_numpy(right)[trusted])
+        scores, columns = classifier.rank(self.validation_parts, len(truth), depth)
+        classifier.calibration.tune(scores, hits(np.arange(len(truth)), columns), sum(map(len, truth)))
+
+    def _learn_held_out(self, say: Say | None) -> None:
+        """From the best epoch on, among as many other documents, so that those are not forgotten."""
+        settings, held_out = self.classifier.settings, self.held_out
+        for _, average, weight in self._weights():
+            weight.copy_(average)
+        seed(settings, 1 << 32, self.classifier.device)
+        others = self.training[torch.randperm(len(self.training)).numpy()]
+        others = np.resize(others, (settings.final_passes, len(held_out)))
+        batches = [batch for each in others for batch in self.shuffle(np.concatenate([held_out, each]))]
+        steps = self._steps(batches, settings.final_passes, 0, others.size / len(self.training))
+        self._learn(steps, "held-out documents", len(batches), say, "on the held-out documents")
+        self._round_tables()
+
+    @property
+    def learns_held_out(self) -> bool:
+        return bool(self.classifier.settings.final_passes and len(self.held_out))
+
+    def finish(self, say: Say | None = None) -> Classifier:
+        """Goes back to the best epoch, calibrates it on documents that it has not seen, and only then learns those."""
+        for name, weight, _ in self._weights():
+            weight.copy_(self.best[name])
+        self._remember_states(say)
+        if self.learner.first:
+            self._calibrate()
+        if self.learns_held_out:
+            self._learn_held_out(say)
+        self.classifier.training = False
+        self.classifier.network.__dict__.pop("memory", None)
+        for weight in self.classifier.network.parameters():
+            weight.__dict__.pop("inbox", None)
+        return self.classifier
+
+    def _optimizer_states(self) -> Iterator[tuple[str, Tensor]]:
+        names = {weight: name for name, weight in self.network.named_parameters()}
+        for optimizer in self.optimizers.each():
+            for weight, state in optimizer.state.items():
+                yield from ((f"{names[weight]}/{part}", value) for part, value in state.items())  # type: ignore[index]
+
     def state(self) -> dict[str, Tensor]:
-        """What the next epoch starts from, beside the best epoch's classifier, which may already be the average."""
-        state = save_state(self.network, self.optimizers)
-        if self.run.best_epoch < len(self.run.history):
-            state.update({f"{name}/average": average for name, average, _ in self._averages()})
+        """What going on needs beside the folder's weights, which are the best epoch's until the run is finished."""
+        state, last_is_best = dict(self._optimizer_states()), self.run.best_epoch == len(self.run.history)
+        for name, average, weight in self._weights():
+            state[f"{name}/weight"] = weight
+            if self.learns_held_out:
+                state[f"{name}/best"] = self.best[name]
+            if self.recipe.averages and not last_is_best:
+                state[f"{name}/average"] = average
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        load_state(self.network, self.optimizers, state)
-        if self.run.best_epoch < len(self.run.history):
-            for name, average, _ in self._averages():
-                average.copy_(state[f"{name}/average"])
-
-
-def start(
-    options: Mapping[str, Any],
-    corpus: Corpus,
-    validation: Corpus | None = None,
-    vector_file: Path | None = None,
-    backend: str = "auto",
-    device: torch.device | str = "cpu",
-) -> Trainer:
-    """A new run. `options` are the settings that the user gave, and vectors set the embedding's width."""
-    if validation is None and len(corpus.texts) < 2:
-        raise InputError("training needs at least 2 documents, since one is held out for validation")
-    pretrained.check(options, bool(vector_file))
-    given = recipes.given_settings(options, bool(vector_file))
-    label_counts = dict(sorted(Counter(label for labels in corpus.labels for label in labels).items()))
-    run = Run(corpus.digest(), None, 0, validation=validation.digest() if validation else None)
-    if given.encoder:
-        _seed(given, 0)
-        on_encoder = pretrained.start(options, label_counts, len(corpus.texts), backend)
-        on_encoder.network.to(device)
-        return Trainer(on_encoder, run, corpus, validation)
-    documents, words = Lists.number(split_words(text, given.max_length, given.words) for text in corpus.texts)
-    if not words:
-        raise InputError("the training texts hold no word")
-    word_counts = Counter(dict(zip(words, np.bincount(documents.values).tolist(), strict=True)))
-    counts = recipes.Counts(len(documents), len(label_counts), word_counts)
-    settings, vocabulary = recipes.choose(options, counts, bool(vector_file))
-    found = vectors.read_vectors(vector_file, vocabulary.tokens, settings.words) if vector_file else {}
-    if found:
-        settings = replace(settings, embedding_dim=len(next(iter(found.values()))))
-    _seed(settings, 0)
-    network = build(settings, len(vocabulary), len(label_counts), backend)
-    classifier = Classifier(settings, vocabulary, label_counts, len(documents), network)
-    recipes.initialize(classifier, found)
-    network.to(device)
-    run.vectors, run.words_with_vectors = vectors.digest(found) if found else None, len(found)
-    return Trainer(classifier, run, corpus, validation, (documents, words))
-
-
-def resume(
-    classifier: Classifier, run: Run, state: Mapping[str, Tensor], corpus: Corpus, validation: Corpus | None = None
-) -> Trainer:
-    """Goes on from the best epoch's classifier and the last epoch's `Trainer.state()`."""
-    trainer = Trainer(classifier, run, corpus, validation)
-    trainer.restore(state)
-    return trainer
+        """Into a trainer whose classifier has the folder's weights."""
+        for name, value in self._optimizer_states():
+            value.copy_(state.get(name, value))  # a weight that never had a gradient may have no state
+        last_is_best = self.run.best_epoch == len(self.run.history)
+        for name, average, weight in self._weights():
+            self.best[name] = state[f"{name}/best"] if self.learns_held_out else average.to("cpu", copy=True)
+            if self.recipe.averages:
+                average.copy_(self.best[name] if last_is_best else state[f"{name}/average"])
+            weight.copy_(state[f"{name}/weight"])

@@ -1,37 +1,120 @@
-"""What changes the weights: the optimizers of each recipe, and their state as plain tensors."""
+"""What changes the weights, and its state as plain tensors.
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+These are not `torch.optim.Optimizer`s: two take gradients by rows, and that class spends a second importing a compiler.
+"""
+
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Adam, Optimizer, SparseAdam
+from torch import Tensor
+from torch.optim.adam import adam
 
-from tae_fast.classify.networks.batch import sparse_rows
-from tae_fast.classify.settings import Settings
+from tae_fast.classify import native
+from tae_fast.classify.networks.rows import RowGradient, inbox, open_inbox, sent
 
-# RowAdagrad's rate, as a multiple of Adam's, and its epsilon, for a loss that is summed over documents and labels.
-WORDS = 25, 0.3
-LABELS = 20, 0.1
-TRANSFORMER = 0.1  # its share of the rate: at the whole, with no warm-up, BertXML collapses
+BETAS, EPSILON = (0.9, 0.999), 1e-8  # Adam's
 
 
-class RowAdagrad(Optimizer):
-    """Adagrad with one sum of squares for each row of a matrix, not one for each number.
+class Optimizer:
+    """`state` holds for each weight the tensors that a resumed run needs. A step uses up the gradients."""
 
-    A row without a gradient costs nothing, there are no moments to read and write, and the steps shrink by themselves,
-    so that no schedule has to know when training will end. It uses up the gradients.
-    """
+    state: dict[Tensor, dict[str, Tensor]]
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float) -> None:
-        super().__init__(parameters, {"lr": lr, "eps": eps})
+    def step(self) -> None:
+        raise NotImplementedError
+
+
+def _moments(weight: Tensor, step: Tensor) -> dict[str, Tensor]:
+    return {"step": step, "exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+
+
+class Adam(Optimizer):
+    def __init__(self, weights: Iterable[Tensor], rate: float) -> None:
+        self.rate = rate
+        self.state = {each: _moments(each, torch.zeros((), device=each.device)) for each in weights}
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._update(weight, weight.grad, group["lr"], group["eps"])
+    def step(self) -> None:
+        grads = {weight: weight.grad for weight in self.state if weight.grad is not None}
+        parts = {name: [self.state[weight][name] for weight in grads] for name in ("exp_avg", "exp_avg_sq", "step")}
+        adam(
+            params=list(grads),
+            grads=list(grads.values()),
+            exp_avgs=parts["exp_avg"],
+            exp_avg_sqs=parts["exp_avg_sq"],
+            max_exp_avg_sqs=[],
+            state_steps=parts["step"],
+            fused=True,
+            amsgrad=False,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
+            lr=self.rate,
+            weight_decay=0.0,
+            eps=EPSILON,
+            maximize=False,
+        )
+        for weight in grads:
+            weight.grad = None
+
+
+class RowOptimizer(Optimizer):
+    """For one table. A row without a gradient costs nothing."""
+
+    def __init__(self, table: Tensor, state: dict[str, Tensor]) -> None:
+        self.table, self.state = table, {table: state}
+        open_inbox(table)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        table, box = self.table, inbox(self.table)
+        assert box is not None
+        if table.grad is not None:
+            box.append(RowGradient.of(torch.arange(len(table)), table.grad))
+            table.grad = None
+        while box:
+            self.update(box.pop(), **self.state[table])
+
+    def update(self, gradient: RowGradient, **state: Tensor) -> None:
+        raise NotImplementedError
+
+
+class RowAdam(RowOptimizer):
+    """torch's `SparseAdam`: a row's moments change only in the steps that use it."""
+
+    def __init__(self, table: Tensor, rate: float) -> None:
+        super().__init__(table, _moments(table, torch.zeros((), dtype=torch.int64)))
+        self.rate = rate
+
+    def update(self, gradient: RowGradient, **state: Tensor) -> None:
+        (rows, grad), steps = gradient.summed(), int(state["step"].add_(1))
+        rows = sent(rows, grad.device)
+        mean = state["exp_avg"].index_select(0, rows).lerp_(grad, 1 - BETAS[0])
+        square = state["exp_avg_sq"].index_select(0, rows).lerp_(grad.square_(), 1 - BETAS[1])
+        state["exp_avg"].index_copy_(0, rows, mean)
+        state["exp_avg_sq"].index_copy_(0, rows, square)
+        size = self.rate * (1 - BETAS[1] ** steps) ** 0.5 / (1 - BETAS[0] ** steps)
+        self.table.index_add_(0, rows, mean.div_(square.sqrt_().add_(EPSILON)), alpha=-size)
+
+
+class RowAdagrad(RowOptimizer):
+    """Adagrad with one sum of squares for each row, not one for each number.
+
+    There are no moments to read and write, and the steps shrink by themselves, so that no schedule has to know when
+    training will end.
+    """
+
+    def __init__(self, table: Tensor, rate: float, epsilon: float) -> None:
+        self.rate, self.epsilon, self.squares = rate, epsilon, table.new_zeros(len(table))
+        super().__init__(table, {"squares": self.squares})
+
+    def update(self, gradient: RowGradient, **state: Tensor) -> None:
+        if native.takes(self.table):
+            return gradient.natively(self.table, self.squares, self.rate, self.epsilon)
+        rows, grad = gradient.summed()
+        rows = sent(rows, grad.device)
+        squares = self.squares.index_select(0, rows) + grad.square().mean(1)
+        self.squares.index_copy_(0, rows, squares)
+        self.table.index_add_(0, rows, grad.mul_((-self.rate / (squares.sqrt() + self.epsilon))[:, None]))
 
     @torch.no_grad()
     def decay(self, strength: float) -> None:
@@ -39,65 +122,4 @@ class RowAdagrad(Optimizer):
 
         A row that has had little gradient shrinks most. This passes over every row, so it is for once in many steps.
         """
-        for group in self.param_groups:
-            for weight in group["params"]:
-                rates = group["lr"] / (self.state[weight]["squares"].sqrt() + group["eps"])
-                weight *= (-strength * rates).exp()[:, None]
-
-    def _update(self, weight: Tensor, grad: Tensor, lr: float, eps: float) -> None:
-        if not self.state[weight]:
-            self.state[weight]["squares"] = weight.new_zeros(len(weight))
-        squares = self.state[weight]["squares"]
-        rows: Any = slice(None)
-        if sparse := grad.is_sparse:
-            if not (grad._indices()[0].diff() > 0).all():  # autograd forgets that a gradient was coalesced
-                grad = grad.coalesce()
-            rows, grad = grad._indices()[0], grad._values()
-        squares[rows] += torch.linalg.vector_norm(grad, dim=1).square_() / weight.shape[1]
-        grad *= (-lr / (squares[rows].sqrt() + eps))[:, None]
-        weight += sparse_rows(rows, grad, weight.shape) if sparse else grad
-
-
-def optimizers_for(network: Any, settings: Settings) -> list[Optimizer]:
-    """Each trained weight is in one of them. Learned word vectors have the first."""
-    rate, found = settings.learning_rate, list[Optimizer]()
-    tables = [each.weight for each in network.modules() if isinstance(each, nn.Embedding) and each.sparse]
-    if tables := [weight for weight in tables if weight.requires_grad]:
-        paper = settings.recipe == "paper"
-        found.append(SparseAdam(tables, rate) if paper else RowAdagrad(tables, rate * WORDS[0], WORDS[1]))
-    if settings.recipe != "paper":
-        found.append(RowAdagrad([network.head.weight], rate * LABELS[0], LABELS[1]))
-    if settings.encoder and not settings.freeze_encoder:
-        found.append(Adam(network.backbone.parameters(), settings.encoder_learning_rate, fused=True))
-    if settings.recipe != "paper" and settings.model in ("bertxml", "tae-bertxml") and not settings.encoder:
-        others = "embedding.", "encoders.", "output.weight", "output.bias", "output.3."  # the vectors, TAE and the head
-        layers = [weight for name, weight in network.named_parameters() if not name.startswith(others)]
-        found.append(Adam(layers, rate * TRANSFORMER, fused=True))
-    taken = {weight for optimizer in found for weight in optimizer.param_groups[0]["params"]}
-    return [*found, Adam([p for p in network.parameters() if p.requires_grad and p not in taken], rate, fused=True)]
-
-
-def _states(network: nn.Module, optimizers: list[Optimizer]) -> Iterable[tuple[str, Tensor, Optimizer]]:
-    names: dict[Tensor, str] = {weight: name for name, weight in network.named_parameters()}
-    return ((names[weight], weight, each) for each in optimizers for weight in each.param_groups[0]["params"])
-
-
-def save_state(network: nn.Module, optimizers: list[Optimizer]) -> dict[str, Tensor]:
-    """The buffers and trained weights under "NAME/weight", and beside each the parts of its optimizer's state."""
-    return {f"{name}/weight": buffer for name, buffer in network.named_buffers()} | {
-        f"{name}/{part}": torch.as_tensor(value)
-        for name, weight, optimizer in _states(network, optimizers)
-        for part, value in {"weight": weight, **optimizer.state[weight]}.items()
-    }
-
-
-@torch.no_grad()
-def load_state(network: nn.Module, optimizers: list[Optimizer], state: Mapping[str, Tensor]) -> None:
-    for name, buffer in network.named_buffers():
-        buffer.copy_(state[f"{name}/weight"])
-    for name, weight, optimizer in _states(network, optimizers):
-        weight.copy_(state[f"{name}/weight"])
-        for part in "step", "exp_avg", "exp_avg_sq", "squares":
-            if (value := state.get(f"{name}/{part}")) is not None:
-                counted = part == "step" and isinstance(optimizer, SparseAdam)
-                optimizer.state[weight][part] = int(value) if counted else value.to(weight.device, copy=True)
+        self.table.mul_((-strength * self.rate / (self.squares.sqrt() + self.epsilon)).exp()[:, None])

@@ -1,0 +1,159 @@
+"""Writing a model folder.
+
+A save writes its tensor files first and then replaces a manifest in one step, so whenever the process dies, the folder
+holds the last whole save. Every manifest is first written as `next.json` and then moved over `model.json`. A run that
+is to replace a model leaves out that move until it has finished.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from tae_fast.classify.errors import InputError, SettingError
+from tae_fast.classify.storage import disk, plot
+from tae_fast.classify.storage.format import (
+    FORMAT,
+    MANIFEST,
+    NEXT,
+    TENSORS,
+    VERSION,
+    Description,
+    Manifest,
+    read_manifest,
+    tensor_name,
+    to_manifest,
+)
+
+PLOT = "convergence.png"
+LOCK = ".tae-fast.lock"
+PARTIAL = ".tae-fast.writing"  # a folder for files that are being written
+FAILED = ".tae-fast.failed"  # the plan of a run that was to replace the model, and failed in its first epoch
+
+
+def latest(path: Path) -> Path | None:
+    """The manifest of the last run that began in the folder `path`."""
+    return next((path / name for name in (NEXT, MANIFEST) if (path / name).exists()), None)
+
+
+def _manifests(path: Path) -> list[Manifest]:
+    return [read_manifest(path / name) for name in (MANIFEST, NEXT) if (path / name).exists()]
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """In float16 if that loses nothing."""
+    tensor = tensor.detach().cpu().contiguous()
+    if tensor.dim() != 2 or not tensor.is_floating_point():
+        return tensor
+    return tensor.half() if all(part.half().float().equal(part) for part in tensor.split(1024)) else tensor
+
+
+class Writer:
+    """Made by `claim`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.replacing = (path / MANIFEST).exists() and (path / NEXT).exists()  # another run's model waits for the end
+        self.files: dict[str, Any] = {"weights": None, "resume": None}
+
+    def _write(self, name: str, content: bytes) -> None:
+        (self.path / PARTIAL / name).write_bytes(content)
+        disk.move(self.path / PARTIAL / name, self.path / name)
+
+    def _record(self, manifest: Manifest, publish: bool) -> None:
+        lines = (f" {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in manifest.items())
+        self._write(NEXT, ("{\n" + ",\n".join(lines) + "\n}\n").encode(errors="backslashreplace"))
+        if publish:
+            (self.path / PLOT).unlink(missing_ok=True)
+            disk.move(self.path / NEXT, self.path / MANIFEST)
+        self._remove_unnamed_tensors()
+
+    def _remove_unnamed_tensors(self) -> None:
+        current = [manifest.get(kind) for manifest in _manifests(self.path) for kind in self.files]
+        for name in os.listdir(self.path):
+            if TENSORS.fullmatch(name) and name not in current:
+                (self.path / name).unlink()
+
+    def begin(self, plan: Mapping[str, Any]) -> None:
+        """A new run starts. `plan` is what starting it again would take."""
+        self.replacing = (self.path / MANIFEST).exists()
+        self._record({"format": FORMAT, "version": VERSION, "plan": plan}, publish=False)
+        (self.path / FAILED).unlink(missing_ok=True)
+
+    def add(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
+        """Writes the "weights" or the "resume" file that the next manifest is to name."""
+        partial = self.path / PARTIAL / kind
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors makes its files private, whatever the umask
+        try:
+            safetensors.torch.save_file({name: _compact(tensor) for name, tensor in tensors.items()}, partial)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write to {self.path}: {error}") from error
+        partial.chmod(mode)
+        self.files[kind] = tensor_name(kind, partial)
+        disk.move(partial, self.path / self.files[kind])
+
+    def record(self, model: Description) -> None:
+        """Of a run that goes on."""
+        self._record(to_manifest(model, **self.files), publish=not self.replacing)
+
+    def finish(self, model: Description) -> None:
+        self._record(to_manifest(model, **self.files), publish=True)
+        self._write(PLOT, plot.convergence(model.settings.title, model.run))
+        (self.path / FAILED).unlink(missing_ok=True)
+
+    def fail(self) -> None:
+        """Withdraws a failed plan. Beside a model a trace stays, or resuming would pass that off as the result."""
+        if (self.path / NEXT).exists() and "plan" in read_manifest(self.path / NEXT):
+            if self.replacing:
+                disk.move(self.path / NEXT, self.path / FAILED)
+            (self.path / NEXT).unlink(missing_ok=True)
+            self._remove_unnamed_tensors()
+
+
+def _check(path: Path, may_replace: bool, remedies: tuple[str, ...]) -> None:
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise InputError(f"{path} is a file; a model needs a new or empty folder")
+    manifests = _manifests(path)  # this refuses another program's files of those names
+    if not may_replace and any("plan" not in manifest for manifest in manifests):
+        advice = "{} to go on or {} to replace it" if len(remedies) == 2 else "{} to replace it"
+        raise SettingError(f"{path} already holds a model; add {advice}", *remedies)
+    if not manifests and (others := [name for name in os.listdir(path) if not name.startswith(".tae-fast.")]):
+        raise InputError(f"{path} holds {min(others)} and no {MANIFEST}; a model needs a new or empty folder")
+
+
+@contextmanager
+def claim(path: Path, may_replace: bool, remedies: tuple[str, ...] = ("resume", "overwrite")) -> Iterator[Writer]:
+    """Makes the folder and keeps other writers out of it."""
+    from filelock import FileLock, Timeout  # it imports asyncio, which a process that only predicts can do without
+
+    _check(path, may_replace, remedies)  # first without the lock, whose file must not land in a folder that we refuse
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / LOCK).acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(f"another run is writing to {path}") from error
+    with lock:
+        _check(path, may_replace, remedies)
+        (path / PARTIAL).mkdir(exist_ok=True)
+        try:
+            yield Writer(path)
+        finally:
+            shutil.rmtree(path / PARTIAL, ignore_errors=True)
+
+
+def save(path: Path, model: Description, weights: Mapping[str, Tensor], overwrite: bool) -> None:
+    """A finished model, with nothing to resume from."""
+    with claim(path, overwrite, ("overwrite",)) as writer:
+        if not latest(path):  # so that a kill leaves no tensor file without a manifest
+            writer.begin({})
+        writer.add("weights", weights)
+        writer.finish(model)

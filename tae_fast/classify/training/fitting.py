@@ -1,0 +1,290 @@
+"""A training run from start to finish: beginning or resuming, the epochs and their saves, and the finish."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tae_fast.classify import devices
+from tae_fast.classify.calibration import Calibration
+from tae_fast.classify.classifier import Classifier, load
+from tae_fast.classify.data import vectors as vector_files
+from tae_fast.classify.data.corpus import Corpus, as_corpus
+from tae_fast.classify.data.layout import Layout
+from tae_fast.classify.errors import InputError, Resumable, SettingError
+from tae_fast.classify.settings import checked
+from tae_fast.classify.storage import format as storage
+from tae_fast.classify.storage import writing
+from tae_fast.classify.storage.writing import Writer
+from tae_fast.classify.training.loop import Trainer
+from tae_fast.classify.training.progress import Say, to_standard_error
+from tae_fast.classify.training.starting import start
+
+SAVING_RATE = 4e6  # bytes of weights for each second of training. An epoch that ends sooner after a save is not saved.
+FilePath = str | PathLike[str]
+Source = Callable[[Layout, Mapping[str, Any]], Corpus]  # reads documents, by a layout and the labels that are known
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the user asks for."""
+
+    corpus: Corpus
+    validation: Corpus | None
+    settings: Mapping[str, Any]  # only those that were given
+    vectors: Path | None
+    origin: Classifier | None  # the model to start from
+    device: torch.device
+    backend: str
+    say: Say
+
+
+def _start(job: Job, writer: Writer | None) -> Trainer:
+    corpus, validation = job.corpus.without_blanks(), job.validation
+    if job.origin:
+        raise NotImplementedError
+    else:
+        corpus.require_contrast("the training set")
+        trainer = start(job.settings, corpus, validation, job.vectors, job.backend, job.device)
+    if writer:
+        vectors = job.vectors and str(job.vectors.absolute())
+        plan = {"settings": job.settings, "vectors": vectors, "validation": bool(validation)}
+        writer.begin({**plan, "start_from": bool(job.origin)})
+    return trainer
+
+
+def _planned(job: Job, plan: storage.Manifest, path: Path) -> Job:
+    """For a run that stopped in its first epoch. Nothing is learned yet, so an option may still change."""
+    for name, given in ("validation", job.validation), ("start_from", job.origin):
+        if plan.get(name) and not given:
+            raise SettingError(f"cannot resume {path.parent}: it began with {{}}; give that again", name)
+    with storage.blaming(path):
+        settings = {**checked(plan.get("settings", {})), **job.settings}
+        vectors = job.vectors or (Path(plan["vectors"]) if plan.get("vectors") else None)
+    return replace(job, settings=settings, vectors=vectors)
+
+
+def _same_corpus(job: Job, stored: Classifier, refusal: str) -> Corpus:
+    """Refuses any change but in when to stop. An option that is left out keeps its stored value."""
+    settings, run = stored.settings, stored.run
+    for name, value in job.settings.items():
+        if name not in ("epochs", "patience") and value != getattr(settings, name):
+            raise SettingError(f"{refusal}: it was trained with {{}} {getattr(settings, name)}, not {value}", name)
+    if job.settings.get("epochs", len(run.history)) < len(run.history):
+        template = f"{refusal} to {{}} {job.settings['epochs']}: it has already had {len(run.history)}"
+        raise SettingError(template, "epochs")
+    if (job.validation and job.validation.digest()) != run.validation:
+        how = "without {}" if not run.validation else "with other {} documents" if job.validation else "with {}"
+        raise SettingError(f"{refusal}: it was trained {how}", "validation")
+    if job.vectors and not run.vectors:
+        raise SettingError(f"{refusal}: it was trained without {{}}", "vectors")
+    if job.vectors:
+        found = vector_files.read_vectors(job.vectors, stored.vocabulary.tokens, settings.words)
+        if vector_files.digest(found) != run.vectors:
+            raise InputError(f"{refusal}: it was trained with other vectors than those in {job.vectors}")
+    for rows in filter(None, (job.corpus, job.corpus.unmerged)):  # older releases merged no rows, or kept blank ones
+        for corpus in rows.without_blanks(), rows:
+            if corpus.digest() == run.corpus:
+                return corpus
+    raise InputError(f"{refusal}: it was trained on other documents or labels")
+
+
+def _resume(job: Job, writer: Writer) -> Trainer:
+    refusal = f"cannot resume {writer.path}"
+    if (trace := writer.path / writing.FAILED).exists():
+        raise SettingError(
+            f"{refusal}: its last run failed, and the model there is an older run's; start again with {{}}, or delete "
+            f"{trace} to resume that model",
+            "overwrite",
+        )
+    if not (path := writing.latest(writer.path)):
+        job.say(f"{writer.path} holds no run to resume; starting one")
+        return _start(job, writer)
+    if writer.replacing:
+        job.say(f"the last run was to replace the model in {writer.path}; to resume that model instead, delete {path}")
+    manifest = storage.read_manifest(path)
+    if "plan" in manifest:
+        job.say("starting the first epoch again")
+        return _start(_planned(job, manifest["plan"], path), writer)
+    if not manifest.get("resume"):
+        raise InputError(f"{refusal}: it was saved from Python, without the optimizer's state")
+    if not (writer.path / str(manifest["resume"])).exists():
+        raise InputError(f"{refusal}: its file {manifest['resume']}, with the optimizer's state, is missing")
+    with storage.blaming(path):
+        weights = storage.read_tensors(writer.path, manifest, "weights")
+        classifier = Classifier.restore(storage.from_manifest(manifest), weights, job.backend)
+    corpus, settings = _same_corpus(job, classifier, refusal), classifier.settings
+    longer = job.settings.get("epochs", settings.epochs) != settings.epochs  # it is to have exactly so many
+    classifier.settings = replace(settings, **{"patience": 0 if longer else settings.patience, **job.settings})
+    classifier.calibration = Calibration()
+    classifier.network.to(job.device)
+    with storage.blaming(path):
+        trainer = Trainer(classifier, corpus, job.validation)
+        trainer.restore(storage.read_tensors(writer.path, manifest, "resume"))
+    job.say(f"resuming after epoch {len(classifier.run.history)}")
+    return trainer
+
+
+def _announce(trainer: Trainer, say: Say) -> None:
+    classifier, settings, run = trainer.classifier, trainer.classifier.settings, trainer.run
+    with_vectors = f"{run.words_with_vectors:,} with vectors" if run.vectors else "vectors learned"
+    words = f"{len(classifier.vocabulary.words):,} words ({with_vectors})"
+    if settings.encoder:
+        words = f"{settings.encoder} ({'frozen' if settings.freeze_encoder else 'fine-tuned'})"
+    head = f" with the {settings.head} head" if settings.has_topics else ""
+    say(
+        f"{settings.title}{head} on {classifier.device}: {len(trainer.training):,} documents and "
+        f"{len(trainer.validation.texts):,} for validation, {len(classifier.label_counts):,} labels"
+        f"{' (one for each text)' * settings.single_label}, {words}"
+    )
+    if trainer.cuts.cut:
+        say(trainer.cuts.report(classifier.vocabulary))
+
+
+def _run(trainer: Trainer, writer: Writer | None, say: Say | None) -> Classifier:
+    classifier, run, tell = trainer.classifier, trainer.run, say or _silently
+    interval, saved = sum(weight.nbytes for weight in classifier.network.parameters()) / SAVING_RATE, -float("inf")
+    while not trainer.finished:
+        epoch = trainer.epoch(say)
+        if writer and not trainer.finished and time.monotonic() - saved >= interval:
+            writer.add("weights", classifier.network.state_dict() | trainer.best)
+            writer.add("resume", trainer.state())
+            writer.record(classifier.describe())
+            saved = time.monotonic()
+        tell(
+            f"epoch {len(run.history)}/{classifier.settings.epochs}: loss {epoch['loss']:.5f}, "
+            f"validation P@5 {100 * epoch['P@5']:.2f}, nDCG@5 {100 * epoch['nDCG@5']:.2f}"
+        )
+    if len(run.history) < classifier.settings.epochs:
+        tell(f"stopped early, after {classifier.settings.patience} epochs without a better one")
+    if writer:
+        writer.add("resume", trainer.state())
+    trainer.finish(say)
+    if writer:
+        writer.add("weights", classifier.network.state_dict())
+        writer.finish(classifier.describe())
+    learned = f", which then learned the {len(trainer.held_out):,} held-out documents" * trainer.learns_held_out
+    tell(f"{f'{writer.path} holds' if writer else 'kept'} the model of epoch {run.best_epoch}{learned}")
+    return classifier
+
+
+def _silently(message: str) -> None:
+    pass
+
+
+def _stored_labels(path: Path) -> tuple[list[str], str | None]:
+    """The labels of a folder's last run, if it has saved any, and their rule. Resuming reads the corpus by them."""
+    if not (latest := writing.latest(path)):
+        return [], None
+    with storage.blaming(latest):
+        manifest = {"labels": [], **storage.read_manifest(latest)}
+        return storage.names(manifest, "labels"), manifest.get("label_rule")
+
+
+def train(
+    documents: Source,
+    layout: Layout,
+    validation: Source | None = None,
+    *,
+    vectors: FilePath | None = None,
+    start_from: FilePath | Classifier | None = None,
+    out: FilePath | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str | torch.device | None = None,
+    backend: str = "auto",
+    progress: bool = True,
+    enlist: Callable[[Trainer], int] | None = None,
+    **options: Any,
+) -> Classifier:
+    """`fit`, on documents from any source. `enlist` is what `distributed.lead` gives."""
+    settings, place, path = checked(options), devices.choose(device, backend), Path(out) if out else None
+    if resume and overwrite:
+        raise SettingError("{} cannot go with {}", "resume", "overwrite")
+    if resume and not path:
+        raise SettingError("{} needs {}, the folder of the run", "resume", "out")
+    if vectors and "embedding_dim" in settings:
+        raise SettingError("{} cannot go with {}, whose file sets the width", "embedding_dim", "vectors")
+    if validation and "validation_size" in settings:
+        raise SettingError("{} cannot go with {}, since nothing is held out then", "validation_size", "validation")
+    if isinstance(start_from, str | PathLike):
+        if path and path.resolve().is_relative_to(Path(start_from).resolve()):
+            raise SettingError("{} must lie outside the folder of {}, which stays as it is", "out", "start_from")
+        start_from = load(start_from, "cpu", backend)
+    known, rule = _stored_labels(path) if resume and path else ([], None)
+    if start_from and not known:
+        known, rule = start_from.labels, start_from.label_rule
+    corpus, checking = documents(replace(layout, stored_rule=rule), dict.fromkeys(known)), None
+    if validation:
+        labels = dict.fromkeys(known) | corpus.label_set()
+        checking = validation(replace(layout, stored_rule=corpus.rule), labels).without_blanks()
+        checking.require_known(labels, "the validation set")
+    say = to_standard_error if progress else None
+    job = Job(
+        corpus, checking, settings, Path(vectors) if vectors else None, start_from, place, backend, say or _silently
+    )
+    with writing.claim(path, resume or overwrite) if path else nullcontext() as writer, devices.repeatable(place):
+        trainer = _resume(job, writer) if resume and writer else _start(job, writer)
+        try:
+            if enlist:
+                job.say(f"{enlist(trainer)} ranks share each batch of {trainer.classifier.settings.batch_size}")
+            _announce(trainer, job.say)
+            return _run(trainer, writer, say)
+        except KeyboardInterrupt as interrupt:
+            raise (Resumable() if writer else interrupt) from None
+        except Exception:
+            if writer:
+                writer.fail()
+            raise
+
+
+def fit(
+    texts: Iterable[str],
+    labels: Iterable[Any],
+    *,
+    validation: tuple[Iterable[str], Iterable[Any]] | None = None,
+    label_separator: str | None = None,
+    keep_label_case: bool = False,
+    vectors: FilePath | None = None,
+    encoder: FilePath | None = None,
+    start_from: FilePath | Classifier | None = None,
+    out: FilePath | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str | torch.device | None = None,
+    backend: str = "auto",
+    progress: bool = True,
+    **settings: Any,
+) -> Classifier:
+    """Trains a classifier on lists, arrays or a DataFrame's columns.
+
+    Each item of `labels` is a list of labels, one label, or a string such as "sport|weather". `validation` is a pair
+    `(texts, labels)` by which the epoch and the scores are tuned; without it, a share of the documents is held out.
+    `encoder` is the name or folder of a Hugging Face encoder to put TAE on. `start_from` is a classifier or a model
+    folder, to which these documents are added in a copy. With `out`, the run is saved to that folder as it goes. The
+    other keywords are the options of `tae-fast train`, such as `recipe`, `model` and `batch_size`.
+    """
+    if validation is not None and (not isinstance(validation, tuple | list) or len(validation) != 2):
+        raise TypeError("validation must be a pair (texts, labels)")
+    checked(settings)
+    return train(
+        partial(as_corpus, texts, labels),
+        Layout(label_separator=label_separator, keep_label_case=keep_label_case),
+        partial(as_corpus, *validation) if validation else None,
+        vectors=vectors,
+        encoder=fspath(encoder) if isinstance(encoder, PathLike) else encoder,
+        start_from=start_from,
+        out=out,
+        resume=resume,
+        overwrite=overwrite,
+        device=device,
+        backend=backend,
+        progress=progress,
+        **settings,
+    )
