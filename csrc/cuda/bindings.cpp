@@ -47,16 +47,17 @@ PYBIND11_MODULE(_cuda, module) {
   TAE_FIELD(order), TAE_FIELD(starts);
   TAE_FIELD(width), TAE_FIELD(topics), TAE_FIELD(attention_dim), TAE_FIELD(gate_dim);
   TAE_FIELD(per_topic), TAE_FIELD(feature_gate), TAE_FIELD(first_row), TAE_FIELD(chunk_rows), TAE_FIELD(runs);
-  TAE_FIELD(values), TAE_FIELD(grad_values), TAE_FIELD(clean_values);
+  TAE_FIELD(values), TAE_FIELD(grad_values), TAE_FIELD(grad_tokens), TAE_FIELD(clean_values);
   TAE_FIELD(queries), TAE_FIELD(grad_queries), TAE_FIELD(score_weight), TAE_FIELD(grad_score_weight);
   TAE_FIELD(gate_down), TAE_FIELD(grad_gate_down), TAE_FIELD(gate_up), TAE_FIELD(grad_gate_up);
   TAE_FIELD(keys), TAE_FIELD(grad_keys), TAE_FIELD(scores), TAE_FIELD(grad_scores);
+  TAE_FIELD(score_bias), TAE_FIELD(grad_score_bias);
   TAE_FIELD(attention), TAE_FIELD(grad_attention), TAE_FIELD(summary), TAE_FIELD(grad_summary);
   TAE_FIELD(output), TAE_FIELD(grad_output), TAE_FIELD(vectors), TAE_FIELD(grad_vectors);
   TAE_FIELD(partials), TAE_FIELD(scratch);
 
   TAE_METHOD(pool_scratch_bytes), TAE_METHOD(pool_backward_scratch_bytes);
-  TAE_METHOD(topic_vectors_backward_scratch_bytes), TAE_METHOD(count_runs);
+  TAE_METHOD(topic_vectors_scratch_bytes), TAE_METHOD(topic_vectors_backward_scratch_bytes), TAE_METHOD(count_runs);
   TAE_LAUNCH(check_layout), TAE_LAUNCH(score), TAE_LAUNCH(pool);
   TAE_LAUNCH(pool_backward), TAE_LAUNCH(score_backward), TAE_LAUNCH(sum_runs), TAE_LAUNCH(add_pooling_gradient);
   TAE_LAUNCH(topic_vectors), TAE_LAUNCH(topic_vectors_backward);

@@ -41,12 +41,14 @@ struct Arrays {
   const T *gate_down, *gate_up;              // [G, C] and [C, G]
   const T* keys;                             // [chunk_rows, A], or [chunk_rows, N, A] per topic
   Real *scores, *attention;                  // [R, N] and [T, N], which may be one array if there is no index
+  const Real* score_bias;                    // [T]
   Real* summary;                             // [B, C]
   T *output, *vectors;                       // [B, D] and [B, N, D]
   const T *grad_output, *grad_vectors;       // each gradient is shaped like its namesake
   const Real* grad_summary;
-  Real *grad_attention, *grad_scores;
+  Real *grad_attention, *grad_scores, *grad_score_bias;
   T *grad_values, *grad_keys, *grad_queries, *grad_score_weight, *grad_gate_down, *grad_gate_up;
+  T* grad_tokens;                            // [T, D]: the gradient of each token's own copy of its row
   T* clean_values;                           // [R, D]: the values, with zeros in the rows that no real token uses
   Real* partials;                            // [runs, the sizes of the queries and the score weight together]
   void* scratch;                             // as many bytes as the function's `_scratch_bytes` asks for
@@ -66,12 +68,13 @@ void check_layout(const Call& call);
 // Fills the chunk's `scores` from its `keys`, up to a constant for each topic. Padding is left unwritten.
 void score(const Call& call);
 
-// From `scores`, fills `attention`, `summary` and `output`.
+// From `scores` and `score_bias`, fills `attention`, `summary` and `output`.
 int64_t pool_scratch_bytes(const Call& call);
 void pool(const Call& call);
 
-// From `grad_output`, `grad_attention` and `grad_summary`, fills the gate's two gradients, `clean_values`, and
-// `grad_scores`, which is junk in rows that no real token uses. The scratch must be kept for `add_pooling_gradient`.
+// From `grad_output`, `grad_attention` and `grad_summary`, fills the gate's two gradients, `grad_score_bias`,
+// `clean_values`, and `grad_scores`, which is junk in rows that no real token uses. The scratch must be kept for
+// `add_pooling_gradient`.
 int64_t pool_backward_scratch_bytes(const Call& call);
 void pool_backward(const Call& call);
 
@@ -85,9 +88,11 @@ void sum_runs(const Call& call);  // from `partials`, fills `grad_queries` and `
 void add_pooling_gradient(const Call& call);
 
 // From `attention`, fills `vectors`.
+int64_t topic_vectors_scratch_bytes(const Call& call);
 void topic_vectors(const Call& call);
 
-// From `grad_vectors`, fills `grad_attention` and `grad_values`.
+// From `grad_vectors`, fills `grad_attention` at real tokens, and `grad_tokens`. Without an index that is the values'
+// gradient. With one, it is then summed by row into `grad_values`.
 int64_t topic_vectors_backward_scratch_bytes(const Call& call);
 void topic_vectors_backward(const Call& call);
 

@@ -26,7 +26,7 @@ __device__ __forceinline__ float approximate_exp2(float x) {
 }
 
 __device__ __forceinline__ void* dynamic_shared_memory() {
-  extern __shared__ __align__(16) unsigned char shared_bytes[];
+  extern __shared__ __align__(32) unsigned char shared_bytes[];
   return shared_bytes;
 }
 

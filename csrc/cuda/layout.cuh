@@ -3,7 +3,8 @@
 // Pooling cuts each document into tiles of its own. The host does not know how many a packed document has, so a tile
 // gets a *slot*: document b has the slots from offsets[b] / 32 + b on. Up to the next document's that is
 // offsets[b + 1] / 32 - offsets[b] / 32 + 1 slots, which is enough, and the whole batch has T / 32 + B. A kernel over
-// tiles launches a block for each slot, and the block of a spare slot returns at once.
+// tiles launches a block for each slot, and the block of a spare slot returns at once. Slots of another
+// `span` than 32 tokens are given out alike.
 #pragma once
 
 #include "call.h"
@@ -23,37 +24,42 @@ __device__ __forceinline__ int64_t row_of(const Layout& layout, int64_t token) {
   return layout.index ? read_integer(layout.index, layout.long_index, token) : token;
 }
 
-inline int64_t count_slots(const Layout& layout) {
-  return layout.offsets ? layout.tokens / kTile + layout.documents : layout.documents * ceil_div(layout.length, kTile);
+__host__ __device__ inline int64_t count_slots(const Layout& layout, int span = kTile) {
+  return layout.offsets ? layout.tokens / span + layout.documents : layout.documents * ceil_div(layout.length, span);
 }
 
-__device__ __forceinline__ int64_t first_slot_of(const Layout& layout, int64_t document) {
-  return layout.offsets ? first_token(layout, document) / kTile + document : document * ceil_div(layout.length, kTile);
+__device__ __forceinline__ int64_t first_slot_of(const Layout& layout, int64_t document, int span) {
+  return layout.offsets ? first_token(layout, document) / span + document : document * ceil_div(layout.length, span);
 }
 
 struct Document {
   int64_t number, first, end;  // it has the tokens from `first` up to `end`
   int64_t first_slot;
 
-  __device__ Document(const Layout& layout, int64_t number)
+  __device__ __forceinline__ Document(const Layout& layout, int64_t number, int span = kTile)
       : number(number),
         first(first_token(layout, number)),
         end(first_token(layout, number + 1)),
-        first_slot(first_slot_of(layout, number)) {}
+        first_slot(first_slot_of(layout, number, span)) {}
 
   __device__ int64_t tiles() const { return ceil_div(end - first, kTile); }
 };
 
-// The document that has this block's slot: the last whose first slot is not past it. First slots rise strictly from 0.
-__device__ __forceinline__ Document block_document(const Layout& layout) {
-  if (!layout.offsets) return {layout, blockIdx.x / static_cast<unsigned>(ceil_div(layout.length, kTile))};
+// The document that has this slot: the last whose first slot is not past it. First slots rise strictly from 0.
+// The softmax launches a block for each slot of 32 tokens, so a batch that has come this far has under 2^31.
+__device__ __forceinline__ Document slot_document(const Layout& layout, int64_t slot, int span = kTile) {
+  if (!layout.offsets) {
+    return {layout, static_cast<unsigned>(slot) / static_cast<unsigned>(ceil_div(layout.length, span)), span};
+  }
   int64_t low = 0, high = layout.documents;
   while (high - low > 1) {
     const int64_t middle = (low + high) / 2;
-    (first_slot_of(layout, middle) <= blockIdx.x ? low : high) = middle;
+    (first_slot_of(layout, middle, span) <= slot ? low : high) = middle;
   }
-  return {layout, low};
+  return {layout, low, span};
 }
+
+__device__ __forceinline__ Document block_document(const Layout& layout) { return slot_document(layout, blockIdx.x); }
 
 // The tokens from `first` on, of a document that ends at `end`. The whole warp calls it.
 __device__ __forceinline__ Tile token_tile(const Layout& layout, int64_t first, int64_t end) {

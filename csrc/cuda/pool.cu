@@ -29,6 +29,18 @@ struct PoolScratch {
   }
 };
 
+// One topic's scores of eight tokens, with their biases.
+template <class T>
+__device__ __forceinline__ void load_scores(Wide<T> (&scores)[kWarpTokens], const Problem<T>& p, const Tile& part,
+                                            int topic) {
+  load_topic(scores, p.scores, p.topics, TokenRows(p, part), part.real, topic);
+  if (!p.score_bias) return;
+  Wide<T> biases[kWarpTokens];
+  load_topic(biases, p.score_bias, 1, part, 0);
+#pragma unroll
+  for (int token = 0; token < kWarpTokens; ++token) scores[token] += biases[token];
+}
+
 // A block for each slot.
 template <class T>
 __global__ void __launch_bounds__(kTileThreads) tile_softmax_kernel(Problem<T> p, PoolScratch<Wide<T>> scratch) {
@@ -59,7 +71,7 @@ __global__ void __launch_bounds__(kTileThreads) tile_softmax_kernel(Problem<T> p
     for (int offset = 0; offset < kTile; offset += kWarpTokens) {  // an online softmax, eight tokens at a time
       const Tile part = tile.part(offset);
       Real scores[kWarpTokens];
-      load_topic(scores, p.scores, p.topics, TokenRows(p, part), part.real, topic);
+      load_scores(scores, p, part, topic);
       const Real old_peak = peak;
 #pragma unroll
       for (int token = 0; token < kWarpTokens; ++token) {
@@ -104,7 +116,7 @@ __global__ void __launch_bounds__(kColumnThreads) merge_softmax_kernel(Problem<T
     const Real moment = p.feature_gate ? 0 : rescaled_sum(scratch.tile_moment);
     if (warp_index() == 0 && topic < p.topics) {
       const int64_t at = document.number * p.topics + topic;
-      const Real inverse_mass = mass == 0 ? 0 : 1 / mass;  // no real token
+      const Real inverse_mass = mass == 0 ? 0 : 1 / mass;  // no token that may have attention
       scratch.peak[at] = peak;
       scratch.inverse_mass[at] = inverse_mass;
       if (!p.feature_gate) p.summary[at] = moment * inverse_mass;
@@ -132,7 +144,7 @@ __global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(6))
     const Real peak = scratch.peak[at], inverse_mass = scratch.inverse_mass[at];
     const Real gate = p.feature_gate ? 1 : scratch.gate[at];
     Real scores[kWarpTokens], attention[kWarpTokens];
-    load_topic(scores, p.scores, p.topics, TokenRows(p, own), own.real, topic);
+    load_scores(scores, p, own, topic);
 #pragma unroll
     for (int token = 0; token < kWarpTokens; ++token) {
       attention[token] = own.is_real(token) ? exponential(scores[token] - peak) * inverse_mass : 0;

@@ -184,15 +184,17 @@ __global__ void __launch_bounds__(kColumnThreads)
   if (p.grad_gate_up) p.grad_gate_up[channel * p.gate_dim + unit] = narrow<T>(up);
 }
 
-// A block for each slot: de by token, and what `ThroughPooling` needs of each token. Its warps never meet.
-template <class T>
-__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(5))
+// A block for each slot: de by token, its sum over the topics, which is the score bias's gradient, and what
+// `ThroughPooling` needs of each token. Its warps never meet.
+template <class T, bool kBiased>
+__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(kBiased ? 4 : 5))
     softmax_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
   using Real = Wide<T>;
   const Document document = block_document(p);
   const Tile own = block_tile(p, document).warp_part();
-  if (!own.real) return;  // the whole warp
+  if (!(kBiased ? own.present : own.real)) return;  // the whole warp
   Real alignments[kWarpTokens], means[kWarpTokens], shares[kWarpTokens] = {}, shifts[kWarpTokens] = {};
+  Real grad_biases[kWarpTokens] = {};
   load_topic(alignments, scratch.alignments, 1, own, 0);
   load_topic(means, scratch.means, 1, own, 0);
   for (int topic = lane_index(); topic < p.topics; topic += kLanes) {
@@ -211,10 +213,16 @@ __global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(5))
         centred += static_cast<Real>(gradient[token] - expected.grad_attention);
       }
       gradient[token] = attention[token] * centred;
+      grad_biases[token] += gradient[token];
       shares[token] += gate * attention[token];
       shifts[token] += grad_summary * attention[token];
     }
-    store_topic(gradient, p.index ? scratch.token_grad_scores : p.grad_scores, p.topics, own, topic);
+    if (p.grad_scores) store_topic(gradient, p.index ? scratch.token_grad_scores : p.grad_scores, p.topics, own, topic);
+  }
+  if constexpr (kBiased) {
+    const Real sum = warp_sums(grad_biases);
+    const int token = lane_index();
+    if (own.is_present(token)) p.grad_score_bias[own.first + token] = own.is_real(token) ? sum : 0;
   }
   if (!p.grad_values) return;
   const Real share = warp_sums(shares), shift = warp_sums(shifts) / p.width;
@@ -235,17 +243,6 @@ __global__ void __launch_bounds__(kTileThreads) clean_rows_kernel(Problem<T> p) 
   if (is_used(p, place.row)) values = load_quad(p.values + first, place.column, p.width);
   store_quad(values, p.clean_values + first, place.column, p.width);
 }
-
-template <class T>
-struct TokenGradScores {
-  using Result = Wide<T>;
-  int width;
-  const Wide<T>* by_token;
-
-  __device__ Quad<Wide<T>> operator()(int64_t token, int column) const {
-    return load_quad(by_token + token * width, column, width);
-  }
-};
 
 template <class T>
 struct ThroughPooling {
@@ -273,7 +270,8 @@ void pool_backward(const Call& call) {
     using Real = Wide<T>;
     const BackwardScratch<Real> scratch(p, p.scratch);
     if (p.feature_gate) launch(call, feature_gate_backward_kernel<T>, p.documents, kColumnThreads, p, scratch);
-    if (!p.feature_gate || p.grad_scores) {
+    const bool through_softmax = p.grad_scores || p.grad_score_bias;
+    if (!p.feature_gate || through_softmax) {
       launch<AlignShared>(call, tile_align_kernel<T>, count_slots(p), kTileThreads, p, scratch);
       launch<ColumnExchange<TileSums>>(call, merge_expected_kernel<T>, p.documents, kColumnThreads, p, scratch);
     }
@@ -281,10 +279,12 @@ void pool_backward(const Call& call) {
       launch<ColumnExchange<Real>>(call, gate_weights_backward_kernel<T>,
                                    p.gate_dim * ceil_div(count_channels(p), kLanes), kColumnThreads, p, scratch);
     }
+    if (!through_softmax) return;
+    const auto kernel = p.grad_score_bias ? softmax_backward_kernel<T, true> : softmax_backward_kernel<T, false>;
+    launch(call, kernel, count_slots(p), kTileThreads, p, scratch);
     if (!p.grad_scores) return;
-    launch(call, softmax_backward_kernel<T>, count_slots(p), kTileThreads, p, scratch);
     if (p.index) {
-      const TokenGradScores<T> term = {p.topics, scratch.token_grad_scores};
+      const ByToken<Real> term = {p.topics, scratch.token_grad_scores};
       sum_by_row(call, term, scratch.stretches, p.grad_scores, /* add */ false);
     }
     if (p.clean_values) launch(call, clean_rows_kernel<T>, Place::blocks(p.rows, p.width), kTileThreads, p);

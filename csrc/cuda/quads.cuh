@@ -23,16 +23,15 @@ struct Consecutive {
   __device__ int64_t operator[](int r) const { return r; }
 };
 
-// values[r][c] = matrix[rows[r] * stride + column + c]. Where bit r of `wanted` is clear, or from `width` on, nothing
+// quads[r].at[c] = matrix[rows[r] * stride + column + c]. Where bit r of `wanted` is clear, or from `width` on, nothing
 // is read and the value is 0. This is what keeps junk in the padding out of every sum.
 template <int Rows, class T, class RowNumbers>
-__device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const T* matrix, int64_t stride,
+__device__ __forceinline__ void load_quads(Quad<T> (&quads)[Rows], const T* matrix, int64_t stride,
                                            const RowNumbers& rows, unsigned wanted, int column, int width) {
   const T* corner = matrix + column;
   const T* starts[Rows];
 #pragma unroll
-  for (int r = 0; r < Rows; ++r) starts[r] = corner + rows[r] * stride;
-  Quad<T> quads[Rows] = {};  // all loads are issued before the first is used
+  for (int r = 0; r < Rows; ++r) starts[r] = corner + rows[r] * stride, quads[r] = {};
   if (whole_and_aligned(corner, stride, width - column)) {
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
@@ -50,6 +49,14 @@ __device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const
       }
     }
   }
+}
+
+// The same, widened. All loads are issued before the first is used.
+template <int Rows, class T, class RowNumbers>
+__device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const T* matrix, int64_t stride,
+                                           const RowNumbers& rows, unsigned wanted, int column, int width) {
+  Quad<T> quads[Rows];
+  load_quads(quads, matrix, stride, rows, wanted, column, width);
 #pragma unroll
   for (int r = 0; r < Rows; ++r) {
 #pragma unroll
@@ -57,9 +64,9 @@ __device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const
   }
 }
 
-template <int Rows, class T>
-__device__ __forceinline__ void load_quads(Wide<T> (&values)[Rows][kQuad], const T* matrix, int64_t stride,
-                                           unsigned wanted, int column, int width) {
+template <class Values, class T>
+__device__ __forceinline__ void load_quads(Values& values, const T* matrix, int64_t stride, unsigned wanted, int column,
+                                           int width) {
   load_quads(values, matrix, stride, Consecutive(), wanted, column, width);
 }
 

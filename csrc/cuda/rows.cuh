@@ -13,6 +13,7 @@
 #include "layout.cuh"
 
 namespace tae {
+namespace {  // each file that includes this gets kernels of its own
 
 constexpr int kStretch = 32;
 
@@ -40,6 +41,18 @@ __device__ __forceinline__ void add_range(Quad<Real>& sum, int64_t first, int64_
 #pragma unroll 4
   for (int64_t at = first; at < end; ++at) add_quad(sum, Real(1), element(at));
 }
+
+// The term that stands in a matrix with a row for each token.
+template <class T>
+struct ByToken {
+  using Result = T;
+  int width;
+  const T* matrix;
+
+  __device__ Quad<Wide<T>> operator()(int64_t token, int column) const {
+    return load_quad(matrix + token * width, column, width);
+  }
+};
 
 template <class T, template <class> class Term>
 __global__ void __launch_bounds__(kTileThreads) sum_stretches_kernel(Layout layout, Term<T> term, Wide<T>* stretches) {
@@ -90,4 +103,5 @@ void sum_by_row(const Call& call, const Term<T>& term, Wide<T>* stretches, typen
          result, add);
 }
 
+}  // namespace
 }  // namespace tae

@@ -86,7 +86,7 @@ def _describe(inputs: Inputs) -> Any:
     call = _describe_tokens(inputs.tokens, topics)
     call.attention_dim, call.gate_dim = attention_dim, inputs.gate_down.shape[0]
     call.per_topic, call.feature_gate = inputs.per_topic, inputs.feature_gate
-    _point(call, queries=inputs.queries, score_weight=inputs.score_weight)
+    _point(call, queries=inputs.queries, score_weight=inputs.score_weight, score_bias=inputs.score_bias)
     _point(call, gate_down=inputs.gate_down, gate_up=inputs.gate_up)
     return call
 
@@ -108,8 +108,6 @@ def _per_topic_keys(inputs: Inputs) -> Iterator[tuple[int, Tensor]]:
 
 
 def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
-    if inputs.score_bias is not None:
-        raise NotImplementedError("this backend does not take score_bias")
     tokens, topics = inputs.tokens, inputs.queries.shape[0]
     values, (rows, width) = tokens.values, tokens.values.shape
     with torch.cuda.device(values.get_device()):
@@ -176,6 +174,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
         scratch = values.new_empty(call.pool_backward_scratch_bytes(), dtype=torch.uint8)
         grad_values = values.new_empty(values.shape) if needs.values else None
         grad_scores = saved.attention.new_empty(values.shape[0], saved.attention.shape[1]) if needs.scoring else None
+        grad_score_bias = saved.attention.new_empty(tokens.total) if needs.score_bias else None
         grad_gate_down = torch.empty_like(inputs.gate_down) if needs.gate_down else None
         grad_gate_up = torch.empty_like(inputs.gate_up) if needs.gate_up else None
         # The key weight's gradient is dK^T H, and 0 * NaN is NaN: it takes a copy of H with zeros in the unused rows.
@@ -186,14 +185,14 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
         _point(call, order=order, starts=starts, scratch=scratch, attention=saved.attention, summary=saved.summary)
         _point(call, grad_output=upstream.output, grad_attention=upstream.attention, grad_summary=upstream.summary)
         _point(call, grad_scores=grad_scores, grad_gate_down=grad_gate_down, grad_gate_up=grad_gate_up)
-        _point(call, grad_values=grad_values, clean_values=copy)
+        _point(call, grad_values=grad_values, clean_values=copy, grad_score_bias=grad_score_bias)
         call.pool_backward()
         if not needs.scoring:
-            return Gradients(None, None, None, None, grad_gate_down, grad_gate_up)
+            return Gradients(None, None, None, None, grad_gate_down, grad_gate_up, grad_score_bias)
         grad_scoring = _score_backward(call, inputs, saved.kept, values if copy is None else copy, grad_values, needs)
         if needs.values:
             call.add_pooling_gradient()
-    return Gradients(grad_values, *grad_scoring, grad_gate_down, grad_gate_up)
+    return Gradients(grad_values, *grad_scoring, grad_gate_down, grad_gate_up, grad_score_bias)
 
 
 def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:
@@ -201,7 +200,8 @@ def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:
     with torch.cuda.device(values.get_device()):
         call = _describe_tokens(tokens, topics)
         vectors = values.new_empty(tokens.documents, topics, values.shape[1])
-        _point(call, attention=attention, vectors=vectors)
+        scratch = values.new_empty(call.topic_vectors_scratch_bytes(), dtype=torch.uint8)
+        _point(call, attention=attention, vectors=vectors, scratch=scratch)
         call.topic_vectors()
     return vectors
 
@@ -216,7 +216,8 @@ def topic_vectors_backward(
         scratch = values.new_empty(call.topic_vectors_backward_scratch_bytes(), dtype=torch.uint8)
         grad_attention = attention.new_empty(attention.shape)
         grad_values = values.new_empty(values.shape) if needs_values else None
+        grad_tokens = grad_values if order is None else values.new_empty(tokens.total, values.shape[1])
         _point(call, order=order, starts=starts, scratch=scratch, attention=attention, grad_vectors=grad_vectors)
-        _point(call, grad_attention=grad_attention, grad_values=grad_values)
+        _point(call, grad_attention=grad_attention, grad_tokens=grad_tokens, grad_values=grad_values)
         call.topic_vectors_backward()
     return grad_attention, grad_values

@@ -23,6 +23,7 @@ from tae_fast.backends import cuda
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
 MANGLED_DTYPES = {"d": "float64", "f": "float32", "13__nv_bfloat16": "bfloat16", "6__half": "float16"}
+PRODUCTS = "topic_vectors", "vectors_attention_backward", "vectors_values_backward"
 
 
 def cmake(*arguments, **environment):
@@ -110,9 +111,10 @@ def cuobjdump(*options):
 
 
 def kernel_name(mangled):
-    """The kernel, with its term if it takes one, and its dtype."""
-    found = re.search(rf"\d([a-z_]+)_kernelI({'|'.join(MANGLED_DTYPES)})(?:E|N\w*?\d([A-Z][A-Za-z]+?)EEE)", mangled)
-    return found and (" ".join(filter(None, [found[1], found[3]])), MANGLED_DTYPES[found[2]])
+    """The kernel, with its term or its switch if it takes one, and its dtype."""
+    variant = r"(?:E|Lb0E|(Lb1E)|N\w*?\d([A-Z][A-Za-z]+?)EEE)"
+    found = re.search(rf"\d([a-z_]+)_kernelI({'|'.join(MANGLED_DTYPES)}){variant}", mangled)
+    return found and (" ".join(filter(None, [found[1], found[3] and "biased", found[4]])), MANGLED_DTYPES[found[2]])
 
 
 def resources():
@@ -174,8 +176,15 @@ def test_no_kernel_has_an_atomic():
 
 @pytest.mark.parametrize("dtype, load", [("float32", "LDG.E.128"), ("bfloat16", "LDG.E.64"), ("float16", "LDG.E.64")])
 def test_rows_are_loaded_as_vectors(dtype, load):
-    for kernel in "score_shared", "score_per_topic", "tile_softmax", "tile_pool", "tile_align", "topic_vectors":
+    for kernel in "score_shared", "score_per_topic", "tile_softmax", "tile_pool", "tile_align", *PRODUCTS:
         assert sum(text.startswith(load) for _, text in instructions()[kernel, dtype]) >= 8, kernel
+
+
+@pytest.mark.parametrize("dtype", MANGLED_DTYPES.values())
+def test_the_half_types_take_tensor_cores_and_sum_in_float32(dtype):
+    expected = {"bfloat16": {"HMMA.16816.F32.BF16"}, "float16": {"HMMA.16816.F32"}}.get(dtype, set())
+    for kernel in PRODUCTS:
+        assert {text.split()[0] for _, text in instructions()[kernel, dtype] if text.startswith("HMMA")} == expected
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

@@ -73,6 +73,13 @@ def test_the_cuda_kernels_are_clean(sanitizers):
 FAULTS = {
     "a block's barrier removed": (THREADS, "pool.cu", "__syncthreads();  // all 32 shares are there", "", "data race"),
     "a warp's barrier removed": (THREADS, "score.cu", "__syncwarp();  // every lane has read it", "//", "data race"),
+    "a product's barrier removed": (
+        THREADS,
+        "vectors.cu",
+        '#include "product.cuh"',
+        '#include "launch.cuh"\n#define __syncwarp()\n#include "product.cuh"',
+        "data race",
+    ),
     "blocks that share a row": (
         THREADS,
         "pool.cu",

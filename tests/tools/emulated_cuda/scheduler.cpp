@@ -51,7 +51,7 @@ struct Team {
   Fiber fibers[kMostThreads];
   Tokens block_barrier, warp_barrier[kMostThreads / kLanes], succession;
   unsigned blocks_run;
-  alignas(16) volatile std::uint64_t shared[kMostSharedBytes / 8 + 64];
+  alignas(32) volatile std::uint64_t shared[kMostSharedBytes / 8 + 64];
 };
 
 std::mutex one_launch;

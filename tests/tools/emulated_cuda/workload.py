@@ -21,20 +21,22 @@ RAGGED = {"batch": 2, "length": 37, "width": 13, "topics": 34, "attention_dim": 
 ALIGNED = {"batch": 3, "length": 33, "width": 16, "topics": 4, "attention_dim": 132, "dtype": torch.bfloat16}
 CASES = [
     # Ragged in every dimension, with two groups of topics and more slabs than warps.
-    RAGGED | {"mask": "holes", "extras": EXTRAS},
+    RAGGED | {"mask": "holes", "extras": EXTRAS, "biased": True},
     # Vector loads, of arrays that end with a real token.
     ALIGNED | {"mask": "none"},
-    ALIGNED | {"layout": "packed", "extras": EXTRAS},
+    ALIGNED | {"layout": "packed", "extras": EXTRAS, "biased": True},
     # Two rows, each with a stretch of its own.
     RAGGED | {"length": 80, "mask": "none", "layout": "indexed", "rows": 2, "extras": EXTRAS},
     {"batch": 1, "length": 70, "width": 132, "topics": 18, "attention_dim": 8, "mask": "left", "dtype": torch.float64},
     {"batch": 9, "length": 1, "width": 1, "topics": 1, "attention_dim": 1, "mask": "none", "dtype": torch.float16},
-    {"batch": 2, "length": 300, "width": 8, "topics": 2, "attention_dim": 4, "mask": "none", "extras": EXTRAS},
+    # Topic vectors in parts.
+    {"batch": 2, "length": 520, "width": 8, "topics": 2, "attention_dim": 4, "mask": "none", "extras": EXTRAS},
+    RAGGED | {"width": 35, "layout": "indexed", "extras": EXTRAS, "biased": True, "dtype": torch.float16},
     # Empty documents, and rows that no token uses.
     {"batch": 12, "length": 2, "mask": "holes", "layout": "packed", "extras": EXTRAS},
     {"batch": 12, "length": 2, "mask": "holes", "layout": "indexed", "rows": 70, "extras": EXTRAS},
 ]
-# So many of the first cases, in these architectures, launch every kernel.
+# So many of the first cases, in these architectures, launch every kernel but the merge of topic vectors.
 BRIEF, BRIEF_ARCHITECTURES = 4, ["shared-topic", "per_topic-feature"]
 
 
