@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from tae_fast.kernels.layout import count_parts, divide, locate, rows_of
-from tae_fast.kernels.pooling import LOWEST, partial_softmax, pool, store_output
+from tae_fast.kernels.pooling import lowest, partial_softmax, pool, store_output
 from tae_fast.kernels.primitives import arrives_last, holding, kernel, load_wide, sum_parts, wide_zeros
 from tae_fast.kernels.scoring import score
 
@@ -14,9 +14,10 @@ def forward_kernel(
     real_ptr: tl.tensor,  # [T] or None
     offsets_ptr: tl.tensor,  # [B + 1] or None
     index_ptr: tl.tensor,  # [T] or None
+    score_bias_ptr: tl.tensor,  # [T] or None
     gate_down_ptr: tl.tensor,  # [G, C]
     gate_up_ptr: tl.tensor,  # [C, G]
-    scores_ptr: tl.tensor,  # [R, N] scratch, written at real rows
+    scores_ptr: tl.tensor,  # [R, N] scratch, written at real rows, without the bias
     partials_ptr: tl.tensor,  # [slots, 3, N] scratch
     tickets_ptr: tl.tensor,  # [B], int32: zeros for the documents that are pooled here
     attention_ptr: tl.tensor,  # [T, N] out
@@ -46,7 +47,7 @@ def forward_kernel(
 
     mass = wide_zeros(values_ptr, plan.group)
     moment = mass
-    largest = mass + LOWEST
+    largest = lowest(mass)
     if tl.max(real.to(tl.int32)) > 0:
         score_ptrs, scored = scores_ptr + rows[None, :] * plan.topics + topics[:, None], live[:, None] & real[None, :]
         if keys_ptr is None:
@@ -54,6 +55,8 @@ def forward_kernel(
         else:
             scores = score(values_ptr, queries_ptr, keys_ptr, score_weight_ptr, group, rows, real, plan)
             tl.store(score_ptrs, scores, scored)
+        if score_bias_ptr is not None:
+            scores += load_wide(score_bias_ptr + tokens, real)[None, :]
         largest, mass, moment = partial_softmax(scores, values_ptr, rows, real, plan)
     partial_ptrs = partials_ptr + slot.to(tl.int64) * 3 * plan.topics + topics
     tl.store(partial_ptrs, largest, live)
@@ -65,8 +68,8 @@ def forward_kernel(
             tl.store(holding(tickets_ptr, tl.int32) + document, 0)
     elif arrives_last(holding(tickets_ptr, tl.int32) + document, tiles * groups):
         pooled = pool(
-            values_ptr, real_ptr, offsets_ptr, index_ptr, gate_down_ptr, gate_up_ptr, scores_ptr, partials_ptr,
-            attention_ptr, summary_ptr, document, start, length, 0, length, row_count, plan,
+            values_ptr, real_ptr, offsets_ptr, index_ptr, score_bias_ptr, gate_down_ptr, gate_up_ptr, scores_ptr,
+            partials_ptr, attention_ptr, summary_ptr, document, start, length, 0, length, row_count, plan,
         )  # fmt: skip
         store_output(pooled, gate_down_ptr, gate_up_ptr, summary_ptr, output_ptr, document, plan)
 
@@ -77,6 +80,7 @@ def spread_pooling_kernel(
     real_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     index_ptr: tl.tensor,
+    score_bias_ptr: tl.tensor,
     gate_down_ptr: tl.tensor,
     gate_up_ptr: tl.tensor,
     scores_ptr: tl.tensor,
@@ -99,8 +103,8 @@ def spread_pooling_kernel(
     if (length <= longest) | (part >= parts):
         return
     pooled = pool(
-        values_ptr, real_ptr, offsets_ptr, index_ptr, gate_down_ptr, gate_up_ptr, scores_ptr, partials_ptr,
-        attention_ptr, summary_ptr, document, start, length, first, last, row_count, plan,
+        values_ptr, real_ptr, offsets_ptr, index_ptr, score_bias_ptr, gate_down_ptr, gate_up_ptr, scores_ptr,
+        partials_ptr, attention_ptr, summary_ptr, document, start, length, first, last, row_count, plan,
     )  # fmt: skip
     features = tl.arange(0, plan.padded_width)
     tl.store(pooled_ptr + slot.to(tl.int64) * plan.width + features, pooled, features < plan.width)

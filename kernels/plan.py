@@ -26,6 +26,11 @@ class Tiles(NamedTuple):
     product_warps: int = 8
     stages: int = 3
 
+    # The topic vectors' three products.
+    vector_block: int = 64  # the tokens or topics of a program; on tensor cores it has twice as many features
+    vector_depth: int = 32
+    vector_warps: int = 4
+
     # Pooling and its backward.
     span: int = 64  # the fewest tokens worth a program
     most_parts: int = 128  # the most programs that share a document's tokens, or a row's
@@ -46,9 +51,10 @@ TILES: dict[Hardware, Tiles] = {
     "amd": Tiles(stages=2),
     # The interpreter pays for each operation and hardly for its size, so it takes longer steps through the same code.
     "interpreter": Tiles(
-        tile=128, pairs=32, sweep_tokens=128, sweep_warps=4, depth_bytes=256, span=512, stride=8, longest_of_few=1024
+        tile=128, pairs=32, sweep_tokens=128, sweep_warps=4, depth_bytes=256, vector_block=128, vector_depth=256,
+        span=512, stride=8, longest_of_few=1024,
     ),
-}
+}  # fmt: skip
 
 
 class Plan(NamedTuple):
@@ -96,10 +102,13 @@ class Plan(NamedTuple):
     sum_columns: int
     key_sum_columns: int
 
-    # A program of the topic vectors takes at least `vector_span` tokens, `vector_tokens` at a step.
+    # The topic vectors' products. A program of the forward sums over at least `vector_span` tokens.
     vector_span: int
-    vector_tokens: int
-    vector_topics: int
+    vector_tokens: int  # BL
+    vector_topics: int  # BN
+    vector_features: int  # BD
+    vector_depth: int  # BK
+    vector_warps: int
 
 
 def _padded(size: int) -> int:
@@ -111,13 +120,13 @@ def make_plan(
     hardware: Hardware,
     tiles: Tiles,
     itemsize: int,
+    allow_tf32: bool,
     width: int,
     topics: int,
     attention_dim: int = 1,
     gate_dim: int = 1,
     per_topic: bool = False,
     feature_gate: bool = False,
-    allow_tf32: bool = False,
     scored: bool = False,
 ) -> Plan:
     """With `scored`, the plan of a forward that finds its rows scored by an earlier launch."""
@@ -125,6 +134,7 @@ def make_plan(
     tensor_cores = tf32 or (itemsize == 2 and hardware != "turing")
     narrowing = 1 if tensor_cores else 4 if itemsize == 8 else 2
     block = tiles.block if hardware == "interpreter" else tiles.block // narrowing
+    vector_block = tiles.vector_block // (2 if itemsize == 8 else 1)
     one_topic = per_topic and not scored
     gated = width if feature_gate else topics
 
@@ -167,7 +177,10 @@ def make_plan(
         stages=tiles.stages if tensor_cores else 1,
         sum_columns=128 * tiles.stride,
         key_sum_columns=1024 * tiles.stride**2,
-        vector_span=max(4 * tiles.span, 8 * _padded(topics)),  # so partial sums stay under a quarter of [T, D]
-        vector_tokens=(4 if itemsize == 8 else 32) * tiles.stride,
-        vector_topics=max(16, min(_padded(topics), tiles.group)),
+        vector_span=max(4 * tiles.span, 4 * _padded(topics)),  # so partial sums stay under half of [T, D]
+        vector_tokens=vector_block,
+        vector_topics=max(16, min(_padded(topics), vector_block)),  # `tl.dot` takes no side under 16
+        vector_features=max(16, min(_padded(width), 2 * vector_block if tensor_cores else vector_block)),
+        vector_depth=tiles.vector_depth // (8 if itemsize == 8 else 1 if tensor_cores else 2),
+        vector_warps=tiles.vector_warps,
     )

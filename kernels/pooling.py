@@ -13,7 +13,13 @@ from tae_fast.kernels.gate import excite
 from tae_fast.kernels.layout import count_parts, rows_of
 from tae_fast.kernels.primitives import load_rows, load_wide, steps, wide_zeros
 
-LOWEST = tl.constexpr(-3.0e38)  # the largest of no scores; finite, so that it can be subtracted from itself
+LOWEST_FLOAT32, LOWEST_FLOAT64 = tl.constexpr(-3.4028234663852886e38), tl.constexpr(-1.7976931348623157e308)
+
+
+@triton.jit
+def lowest(like: tl.tensor) -> tl.tensor:
+    """The largest of no scores. It is finite, so that it can be subtracted from itself, and no finite bias is lower."""
+    return tl.full(like.shape, LOWEST_FLOAT64 if like.dtype == tl.float64 else LOWEST_FLOAT32, like.dtype)
 
 
 @triton.jit
@@ -31,7 +37,8 @@ def partial_softmax(
     scores: tl.tensor, values_ptr: tl.tensor, rows: tl.tensor, real: tl.tensor, plan: tl.constexpr
 ) -> tuple[Any, Any, Any]:
     """Of [BN, BL] scores: three times [BN]."""
-    largest = tl.max(tl.where(real[None, :], scores, LOWEST), 1)  # may pass over a NaN, which the sum does not
+    largest = tl.max(tl.where(real[None, :], scores, -float("inf")), 1)  # may pass over a NaN, which the sum does not
+    largest = tl.maximum(largest, lowest(largest))  # every bias may be minus infinity
     powers = tl.where(real[None, :], tl.exp(scores - largest[:, None]), 0)
     mass = tl.sum(powers, 1)
     moment = mass
@@ -46,13 +53,13 @@ def _merge(partials_ptr: tl.tensor, tiles: tl.tensor, plan: tl.constexpr) -> tup
     topics = tl.arange(0, plan.padded_topics)[None, :]
     mass = wide_zeros(partials_ptr, plan.padded_topics)
     moment = mass
-    largest = mass + LOWEST
+    largest = lowest(mass)
     for start in steps(0, tiles, plan.partial_rows):
         places = (start + tl.arange(0, plan.partial_rows)[:, None]).to(tl.int64)
         pointers = partials_ptr + places * 3 * plan.topics + topics  # [BR, PN]
         live = (places < tiles) & (topics < plan.topics)
         # Other programs stored these. ".cg" reads from L2, the cache that all multiprocessors share.
-        peaks = tl.load(pointers, live, other=LOWEST, cache_modifier=".cg")
+        peaks = tl.load(pointers, live, other=-float("inf"), cache_modifier=".cg")
         masses = tl.load(pointers + plan.topics, live, other=0.0, cache_modifier=".cg")
         moments = tl.load(pointers + 2 * plan.topics, live, other=0.0, cache_modifier=".cg")
         peak = tl.maximum(largest, tl.max(peaks, 0))
@@ -69,6 +76,7 @@ def pool(
     real_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     index_ptr: tl.tensor,
+    score_bias_ptr: tl.tensor,
     gate_down_ptr: tl.tensor,
     gate_up_ptr: tl.tensor,
     scores_ptr: tl.tensor,
@@ -88,7 +96,7 @@ def pool(
     tiles = count_parts(length, plan.tile)
     first_slot = document * tiles if offsets_ptr is None else start // plan.tile + document
     largest, mass, moment = _merge(partials_ptr + first_slot * 3 * plan.topics, tiles, plan)
-    inverse = 1 / tl.where(mass == 0, 1, mass)  # only a document without a real token has a mass under 1
+    inverse = 1 / tl.where(mass == 0, 1, mass)  # the mass is at least 1 if any token may have attention
     if not plan.feature_gate:
         summary = moment * inverse
         if first == 0:
@@ -103,6 +111,8 @@ def pool(
         live = real[:, None] & own  # [BR, PN]
         score_ptrs = scores_ptr + rows[:, None] * plan.topics + topics[None, :]
         scores = tl.load(score_ptrs, live, other=0.0, cache_modifier=".cg")  # from other programs too
+        if score_bias_ptr is not None:
+            scores += load_wide(score_bias_ptr + tokens, real)[:, None]
         values = load_rows(values_ptr, rows, real, plan.width, plan.padded_width)  # [BR, PD]
         attention = tl.where(live, tl.exp(scores - largest[None, :]) * inverse[None, :], 0)
         tl.store(attention_ptr + tokens[:, None] * plan.topics + topics[None, :], attention, inside[:, None] & own)

@@ -124,6 +124,7 @@ def softmax_backward_kernel(
     partials_ptr: tl.tensor,
     factors_ptr: tl.tensor,  # out, for the topic gate
     grad_scores_ptr: tl.tensor,  # [T, N] out, 0 at padding
+    grad_score_bias_ptr: tl.tensor,  # [T] out, 0 at padding; or None
     shares_ptr: tl.tensor,  # [T, 2] out at real tokens: the pooling's part of dh_j is shares_j . (direction, 1)
     owners_ptr: tl.tensor,  # [T] out at real tokens, int32: each token's document
     documents: tl.tensor,
@@ -170,6 +171,8 @@ def softmax_backward_kernel(
         grad_scores = tl.where(real[:, None], attention * (centred - rest[None, :]), 0)
         places = tokens[:, None] * plan.topics + topics[None, :]
         tl.store(grad_scores_ptr + places, grad_scores, inside[:, None] & live[None, :])
+        if grad_score_bias_ptr is not None:
+            tl.store(grad_score_bias_ptr + tokens, tl.sum(grad_scores, 1), inside)
         if not plan.feature_gate:
             tl.store(shares_ptr + 2 * tokens + 1, tl.sum(attention * grad_summary[None, :], 1) / plan.width, real)
             attention *= gate[None, :]

@@ -14,10 +14,15 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 TWO_LOG2_E = tl.constexpr(2.8853900817779268)
 
 
+def pointers_and_numbers(function: Callable[..., None]) -> tuple[list[str], list[str]]:
+    """The names of a kernel's parameters. It takes pointers, then two or more numbers, then its plan."""
+    names = [name for name in inspect.signature(function).parameters if name != "plan"]
+    return [name for name in names if name.endswith("_ptr")], [name for name in names if not name.endswith("_ptr")]
+
+
 def kernel(function: Callable[..., None]) -> Any:
-    """A kernel takes pointers, then numbers, then its plan. No number's value is compiled in."""
-    names = inspect.signature(function).parameters
-    return triton.jit(function, do_not_specialize=[name for name in names if not name.endswith(("_ptr", "plan"))])
+    """No number's value is compiled in."""
+    return triton.jit(function, do_not_specialize=pointers_and_numbers(function)[1])
 
 
 def _interpreted_steps(start: Any, stop: Any, step: Any) -> Iterator[Any]:
@@ -103,6 +108,29 @@ def exp_twice(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def with_sign(size: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """C's `copysign` for wide numbers, in one instruction."""
+    bits: tl.constexpr = tl.int64 if x.dtype == tl.float64 else tl.int32
+    others: tl.constexpr = 2 ** (bits.primitive_bitwidth - 1) - 1
+    return (size.to(bits, bitcast=True) & others | x.to(bits, bitcast=True) & ~others).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def excess(x: tl.tensor, power: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """exp(2x) - 1, given `power` = exp(2x). Near 0, where the subtraction would cancel, it is Taylor's series.
+
+    For inputs of a half `dtype` the series stops early, and errs by a tenth of float16's own rounding.
+    """
+    if dtype.primitive_bitwidth == 16:
+        result = tl.where(tl.abs(x) < 2.0**-7, x * (2 + 2 * x), power - 1)
+    else:
+        reach: tl.constexpr = 2.0**-6 if dtype == tl.float64 else 2.0**-2
+        tail = x * (x * (x * (8 / 315) + 4 / 45) + 4 / 15) + 2 / 3
+        result = tl.where(tl.abs(x) < reach, x * (2 + x * (2 + x * (x * tail + 4 / 3))), power - 1)
+    return result
+
+
+@triton.jit
 def reciprocal(x: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     """For a normal number or infinity. Within one ulp, without the range checks of `/`."""
     if plan.ptx and x.dtype == tl.float32:
@@ -118,11 +146,15 @@ def tanh(x: tl.tensor, dtype: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
     if plan.ptx and dtype.primitive_bitwidth == 16:  # PTX promises a relative error of 2^-11, which is float16's
         result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
-        # The exponential's form errs by an epsilon of 1. Near 0 Taylor's series takes over, as far as it is as good.
-        reach: tl.constexpr = 2.0**-12 if x.dtype == tl.float64 else 2.0**-4
+        # The exponential's form errs by an epsilon of 1. Near 0 a polynomial takes over, as far as it is as good.
         square = x * x
-        series = x + x * square * (square * (square * (-17 / 315) + 2 / 15) - 1 / 3)
-        result = tl.where(square < reach, series, 1 - 2 * reciprocal(1 + exp_twice(x), plan))
+        if x.dtype == tl.float64:  # Taylor's
+            near, tail = square < 2.0**-12, square * (square * (-17 / 315) + 2 / 15) - 1 / 3
+        else:  # the one with the least relative error for |x| < 1/2, which is 1.5e-8
+            near = square < 0.25
+            tail = square * (square * (square * 0.0172569843 - 0.0530529478) + 0.133259873) - 0.333331484
+        size = 1 - 2 * reciprocal(1 + exp_twice(tl.abs(x)), plan)  # near -1, the form would round a reciprocal near 1
+        result = tl.where(near, x + x * square * tail, with_sign(size, x))
     return result
 
 
@@ -143,7 +175,11 @@ def wide_zeros(
 
 @triton.jit
 def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    """`total + left @ right`, with `total` in float32."""
-    if INTERPRETED:  # it would multiply bfloat16's bit patterns
+    """`total + left @ right`, with a wide `total`."""
+    if INTERPRETED or not plan.tensor_cores:  # the interpreter would multiply bfloat16's bit patterns
         left, right = left.to(total.dtype), right.to(total.dtype)
-    return tl.dot(left, right, total, input_precision="tf32" if plan.tf32 else "ieee", out_dtype=total.dtype)
+    if total.dtype == tl.float64:  # Triton 3.6 cannot compile its `tl.dot` beside a mask of bytes
+        total += tl.sum(tl.trans(left)[:, :, None] * right[:, None, :], 0)
+    else:
+        total = tl.dot(left, right, total, input_precision="tf32" if plan.tf32 else "ieee", out_dtype=total.dtype)
+    return total

@@ -17,11 +17,11 @@ def row_sums_kernel(
     starts_ptr: tl.tensor,  # [R + 1]
     partials_ptr: tl.tensor,  # [2 (T // span), D + N] scratch
     tickets_ptr: tl.tensor,  # [T // span] zeros
-    owners_ptr: tl.tensor,  # [T]: each token's document
-    shares_ptr: tl.tensor,  # [T, 2]; or for the topic vectors, the attention, [T, N]
-    directions_ptr: tl.tensor,  # [B, D]; or the topic vectors' gradient, [B, N, D]
+    directions_ptr: tl.tensor,  # [B, D]; but for the topic vectors each token's own gradient, [T, D]
     grad_rows_ptr: tl.tensor,  # [R, D] out, or None: the pooling's part of the values' gradient
-    grad_scores_ptr: tl.tensor,  # [T, N]; None for the topic vectors, as are the next two
+    owners_ptr: tl.tensor,  # [T]: each token's document. None for the topic vectors, as are the next four.
+    shares_ptr: tl.tensor,  # [T, 2]
+    grad_scores_ptr: tl.tensor,  # [T, N]
     grad_row_scores_ptr: tl.tensor,  # [R, N] out
     used_ptr: tl.tensor,  # [R] out, bool
     documents: tl.tensor,
@@ -44,13 +44,10 @@ def row_sums_kernel(
         if grad_scores_ptr is not None:
             grad_scores += load_rows(grad_scores_ptr, tokens, inside, plan.topics, plan.padded_topics)
         if grad_rows_ptr is not None:
-            owners = documents_of(owners_ptr, tokens, inside, documents)
-            if grad_scores_ptr is None:
-                for topic in range(plan.topics):
-                    places = owners * plan.topics + topic
-                    vectors = load_rows(directions_ptr, places, inside, plan.width, plan.padded_width)
-                    grad_row += load_wide(shares_ptr + tokens * plan.topics + topic, inside)[:, None] * vectors
+            if owners_ptr is None:
+                grad_row += load_rows(directions_ptr, tokens, inside, plan.width, plan.padded_width)
             else:
+                owners = documents_of(owners_ptr, tokens, inside, documents)
                 directions = load_rows(directions_ptr, owners, inside, plan.width, plan.padded_width)
                 grad_row += load_wide(shares_ptr + 2 * tokens, inside)[:, None] * directions
                 if not plan.feature_gate:

@@ -8,23 +8,41 @@ import triton.language as tl
 from tae_fast.kernels.layout import real_tokens
 from tae_fast.kernels.primitives import add_product, exp_twice, kernel, load_wide, reciprocal, tanh, wide_zeros
 
-# Up to this |q|, a product of two denominators between exp(-2|q|) and 1 + exp(2|q|) is a normal float32.
-LARGEST_QUERY = tl.constexpr(20.0)
-# The factored tanh errs by an epsilon of 1. In a column with a query this large, so nearly does any other.
-SMALLEST_QUERY = tl.constexpr(0.125)
+# Up to this |q|, the factored forms' denominators and their products are normal float32 numbers.
+LARGEST_QUERY = tl.constexpr(16.0)
+# The forward's factored form errs by two epsilons of w in each term, however small tanh is, and rounds its sum at the
+# size of w1's. Up to so many float32 epsilons in all, a score's error is a tenth of the accuracy rule's floor.
+LARGEST_ERROR = tl.constexpr(16.0)
+LARGEST_ERROR_OF_HALVES = tl.constexpr(1024.0)
 
 
 @triton.jit
-def unfactorable(queries_ptr: tl.tensor, columns: tl.tensor, size: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
-    """1 in those of `size` columns whose largest query is out of the factored form's range, and otherwise 0."""
-    live = columns < plan.attention_dim
+def largest_queries(queries_ptr: tl.tensor, columns: tl.tensor, size: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
+    """The largest |q| in each of `size` columns. It may miss a NaN, which either form of tanh passes on."""
     largest = wide_zeros(queries_ptr, size)
     for first in range(0, plan.topics, plan.group):
         topics = first + tl.arange(0, plan.group)[:, None]
         query_ptrs = queries_ptr + topics * plan.attention_dim + columns[None, :]
-        queries = load_wide(query_ptrs, (topics < plan.topics) & live[None, :])
-        largest = tl.maximum(largest, tl.max(tl.abs(queries), 0))  # may miss a NaN, which either form passes on
-    return (live & ((largest < SMALLEST_QUERY) | (largest > LARGEST_QUERY))).to(tl.int32)
+        queries = load_wide(query_ptrs, (topics < plan.topics) & (columns[None, :] < plan.attention_dim))
+        largest = tl.maximum(largest, tl.max(tl.abs(queries), 0))
+    return largest
+
+
+@triton.jit
+def _may_factor(queries_ptr: tl.tensor, score_weight_ptr: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """It looks at no token, so every tile of every document gets the same answer."""
+    sums = wide_zeros(queries_ptr, 256)
+    squares = sums
+    for start in range(0, plan.attention_dim, 256):
+        columns = start + tl.arange(0, 256)
+        weights = load_wide(score_weight_ptr + columns, columns < plan.attention_dim)
+        in_range = largest_queries(queries_ptr, columns, 256, plan) <= LARGEST_QUERY
+        sums += weights
+        squares += tl.where(in_range, weights * weights, float("inf"))
+    half: tl.constexpr = queries_ptr.dtype.element_ty.primitive_bitwidth == 16
+    allowed: tl.constexpr = LARGEST_ERROR_OF_HALVES if half else LARGEST_ERROR
+    total = tl.sum(sums)
+    return 4 * tl.sum(squares) + total * total <= allowed * allowed
 
 
 @triton.jit
@@ -82,7 +100,7 @@ def _shared_scores(
     real: tl.tensor,  # [BL]
     plan: tl.constexpr,
 ) -> tl.tensor:
-    """[BN, BL], up to a constant for each topic: the path depends on the queries alone, so all tiles agree on it.
+    """[BN, BL], up to a constant for each topic: the factored form leaves out the sum of w1.
 
     Triton spreads a tile's last axes over the threads. Each thread so has one row and one pair of columns for all BN
     topics, and the loops sum nothing across threads.
@@ -90,11 +108,8 @@ def _shared_scores(
     query_rows = queries_ptr + topics * plan.attention_dim
     key_rows = keys_ptr + rows * plan.attention_dim
     live = topics < plan.topics
-    unfit = tl.full([256], 0, tl.int32)
-    for start in range(0, plan.attention_dim, 256):
-        unfit |= unfactorable(queries_ptr, start + tl.arange(0, 256), 256, plan)
     terms = wide_zeros(keys_ptr, plan.group, plan.tile, plan.pairs)
-    if tl.max(unfit) == 0:
+    if _may_factor(queries_ptr, score_weight_ptr, plan):
         for start in range(0, plan.attention_dim, 2 * plan.pairs):
             queries, keys, weight = _load_columns(query_rows, key_rows, score_weight_ptr, live, real, start, plan)
             left, below_left = _fraction(queries, keys, -2 * weight)

@@ -10,8 +10,19 @@ import triton
 import triton.language as tl
 
 from tae_fast.kernels.layout import real_extent, real_tokens
-from tae_fast.kernels.primitives import exp_twice, kernel, load_wide, reciprocal, steps, store_or_add, tanh, wide_zeros
-from tae_fast.kernels.scoring import row_products, unfactorable
+from tae_fast.kernels.primitives import (
+    excess,
+    exp_twice,
+    kernel,
+    load_wide,
+    reciprocal,
+    steps,
+    store_or_add,
+    tanh,
+    wide_zeros,
+    with_sign,
+)
+from tae_fast.kernels.scoring import LARGEST_QUERY, largest_queries, row_products
 
 
 @triton.jit
@@ -33,13 +44,17 @@ def _sweep(
     """One group of topics over this part's rows: the gradients of the queries, [BN, BA], and of w1, [BA].
 
     Each thread has one column for all BN topics and BT rows, so no sum crosses threads. One division for each term
-    keeps pace with the seven other instructions, and sharing it would add to those.
+    keeps pace with the six other instructions, and sharing it would add to those.
+
+    The factored form takes tanh(q + k) - tanh(q) for w1's gradient. A topic's de sums to 0 over all rows, and all parts
+    choose alike.
     """
     topics = first_topic + tl.arange(0, plan.group)[None, :]
     grad_queries = wide_zeros(keys_ptr, plan.group, plan.sweep_columns)
     grad_score_weight = wide_zeros(keys_ptr, plan.sweep_columns)
     if factored:
         queries = exp_twice(queries)
+        lifts = 2 * queries * reciprocal(1 + queries, plan)
     # The plain tanh needs more registers for a term, which the factored loop would have to reserve too.
     size: tl.constexpr = plan.sweep_tokens if factored else max(plan.sweep_tokens // 2, 1)
     for start in steps(part * plan.span, row_count, parts * plan.span):
@@ -50,22 +65,35 @@ def _sweep(
             real = real_tokens(real_ptr, rows, within < last)
             places = rows * plan.attention_dim + columns[None, :]  # [BT, BA]
             live = real & (columns[None, :] < plan.attention_dim)
-            keys = load_wide(keys_ptr + places, live)
-            grad_scores = load_wide(grad_scores_ptr + rows * plan.topics + topics, real & (topics < plan.topics))
-            if factored:  # where exp(2k) overflows or vanishes, a query in range leaves tanh at +-1 anyway
-                activation = 1 - 2 * reciprocal(1 + queries[None, :, :] * exp_twice(keys)[:, None, :], plan)
+            # A new axis costs a trip through shared memory, so it is added once, before anything is computed.
+            keys = load_wide(keys_ptr + places, live)[:, None, :]
+            grad_score_ptrs = grad_scores_ptr + rows * plan.topics + topics
+            grad_scores = load_wide(grad_score_ptrs, real & (topics < plan.topics))[:, :, None]
+            if factored:  # the factors that a whole sum has in common wait until it is done
+                smaller = exp_twice(-tl.abs(keys))  # exp(2k) = above / below, and the larger of them is 1
+                above, below = tl.where(keys < 0, smaller, 1), tl.where(keys < 0, 1, smaller)
+                difference = with_sign(excess(-tl.abs(keys), smaller, keys_ptr.dtype.element_ty), keys)
+                inverse = reciprocal(below + queries[None, :, :] * above, plan)  # [BT, BN, BA]
+                once = grad_scores * inverse
+                twice = once * inverse
+                grad_queries += tl.sum(twice * smaller, 0)
+                grad_keys = 4 * tl.sum(smaller, 1) * tl.sum(twice * queries[None, :, :], 1)
+                grad_score_weight += tl.sum(tl.sum(difference, 1) * tl.sum(once * lifts[None, :, :], 1), 0)
             else:
-                activation = tanh(queries[None, :, :] + keys[:, None, :], keys_ptr.dtype.element_ty, plan)
-            weighted = grad_scores[:, :, None] * activation  # [BT, BN, BA]
-            grad_sums = grad_scores[:, :, None] - weighted * activation  # of q + k, less the factor w
-            grad_queries += tl.sum(grad_sums, 0)
-            grad_score_weight += tl.sum(tl.sum(weighted, 1), 0)
+                activation = tanh(queries[None, :, :] + keys, keys_ptr.dtype.element_ty, plan)
+                weighted = grad_scores * activation
+                grad_sums = grad_scores - weighted * activation  # of q + k, less the factor w
+                grad_queries += tl.sum(grad_sums, 0)
+                grad_keys = tl.sum(grad_sums, 1)
+                grad_score_weight += tl.sum(tl.sum(weighted, 1), 0)
             if grad_keys_ptr is not None:
-                grad_keys = tl.sum(grad_sums, 1) * score_weight[None, :]
+                grad_keys *= score_weight[None, :]
                 if plan.topics > plan.group:
                     store_or_add(grad_keys_ptr + places, grad_keys, live, first_topic > 0)
                 else:
                     tl.store(grad_keys_ptr + places, grad_keys, live)
+    if factored:
+        grad_queries *= 4 * queries
     return grad_queries * score_weight[None, :], grad_score_weight
 
 
@@ -79,16 +107,17 @@ def shared_backward_kernel(
     grad_keys_ptr: tl.tensor,  # [R, A] out
     query_partials_ptr: tl.tensor,  # [parts, N, A] out
     score_partials_ptr: tl.tensor,  # [parts, A] out
+    parts: tl.tensor,
     row_count: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
     """A program for each part of the rows and block of columns."""
     blocks: tl.constexpr = (plan.attention_dim - 1) // plan.sweep_columns + 1
-    part, parts = (tl.program_id(0) // blocks).to(tl.int64), tl.num_programs(0) // blocks
+    part = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * plan.sweep_columns + tl.arange(0, plan.sweep_columns)
     score_weight = load_wide(score_weight_ptr + columns, columns < plan.attention_dim)
     grad_score_weight = wide_zeros(keys_ptr, plan.sweep_columns)
-    factored = tl.max(unfactorable(queries_ptr, columns, plan.sweep_columns, plan)) == 0
+    factored = tl.max(largest_queries(queries_ptr, columns, plan.sweep_columns, plan)) <= LARGEST_QUERY
     for first_topic in range(0, plan.topics, plan.group):
         topics = first_topic + tl.arange(0, plan.group)[:, None]
         places = topics * plan.attention_dim + columns[None, :]  # [BN, BA]

@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from tae_fast.backends.interface import Backend, BackendUnavailable
+from tae_fast.backends.interface import Backend, BackendUnavailable, SizesUnsupported
 
 Result = TypeVar("Result")
 
@@ -17,6 +17,7 @@ AUTO_ORDER = {"cuda": ("triton", "native"), "cpu": ("native",)}
 NATIVE_MODULE = {"cuda": "cuda", "cpu": "cpu"}
 
 _broken: set[tuple[str, torch.device]] = set()  # what `auto` has given up on
+_said: set[str] = set()  # its warnings
 
 
 @cache
@@ -30,7 +31,9 @@ def load(name: str, device: torch.device) -> Backend:
         try:
             importlib.import_module("triton")
         except ImportError as error:
-            raise BackendUnavailable(f"Triton does not import ({error}). `pip install triton` adds it.") from error
+            raise BackendUnavailable(
+                f"Triton does not import ({error}). On Linux, torch's builds for GPUs bring their own: reinstall torch."
+            ) from error
     backend = cast(Backend, importlib.import_module(f"{__name__}.{name}"))
     backend.check(device)
     return backend
@@ -46,10 +49,10 @@ def run(name: str, device: torch.device, call: Callable[[Backend], Result]) -> R
         try:
             return call(load(candidate, device))
         except BackendUnavailable as error:
-            _broken.add((candidate, device))
-            warnings.warn(
-                f"tae_fast cannot use its {candidate} backend on {device} and takes a slower one: {error}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            if not isinstance(error, SizesUnsupported):
+                _broken.add((candidate, device))
+            warning = f"tae_fast cannot use its {candidate} backend on {device} and takes a slower one: {error}"
+            if warning not in _said:
+                _said.add(warning)
+                warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return call(load("fallback", device))

@@ -21,6 +21,10 @@ class BackendUnavailable(RuntimeError):
     """A backend cannot run here. The message gives the cause and the cure."""
 
 
+class SizesUnsupported(BackendUnavailable):
+    """A backend cannot take this call's sizes, but may take others."""
+
+
 @dataclass
 class Differentiable(Generic[Each]):
     """The inputs that have a gradient. This is the one list of them: `Inputs`, `Needs` and `Gradients` extend it."""

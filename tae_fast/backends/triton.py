@@ -16,6 +16,7 @@ from tae_fast.backends.triton_sizes import (
     chunk_size,
     chunks,
     cut,
+    layout_of,
     plan_of,
     plan_of_vectors,
     scratch,
@@ -56,24 +57,22 @@ def _score_rows(inputs: Inputs, keys: Tensor | None, scores: Tensor, plan: Plan,
         if projecting:
             torch.mm(cut(values, start, stop), key_weight, out=cut(keys, 0, stop - start))
         runtime.launch(
-            row_scores_kernel, ceil_div(stop - start, plan.tile) * ceil_div(plan.topics, plan.group),
-            (values, real, inputs.queries, keys, inputs.score_weight, scores), (start, stop), plan,
+            row_scores_kernel, ceil_div(stop - start, plan.tile) * ceil_div(plan.topics, plan.group), plan,
             plan.forward_warps, plan.stages, ALL_REGISTERS if plan.forward_warps < plan.warps else None,
+            values_ptr=values, real_ptr=real, queries_ptr=inputs.queries, keys_ptr=keys,
+            score_weight_ptr=inputs.score_weight, scores_ptr=scores, start=start, stop=stop,
         )  # fmt: skip
 
 
 def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
-    if inputs.score_bias is not None:
-        raise NotImplementedError("this backend does not take score_bias")
-    tokens, queries, key_weight, score_weight = inputs.tokens, inputs.queries, inputs.key_weight, inputs.score_weight
-    gate_down, gate_up = inputs.gate_down, inputs.gate_up
-    values, offsets, real, index, documents, _ = tokens
+    tokens = inputs.tokens
+    values, offsets, index, documents = tokens.values, tokens.offsets, tokens.index, tokens.documents
     scoring_plan, tiles = plan_of(inputs)
     projected_apart = scoring_plan.per_topic and not scoring_plan.tensor_cores
     scored_apart = projected_apart or index is not None
     plan = plan_of(inputs, scored=True)[0] if scored_apart else scoring_plan
     total, rows = tokens.total, values.shape[0]
-    sizes, longest = (documents, total, rows), _longest_in_one_program(tokens, total, tiles)
+    longest = _longest_in_one_program(tokens, total, tiles)
     tile_slots, spread_slots = slots(tokens, total, plan.tile), slots(tokens, total, plan.span) * (longest < total)
 
     with runtime.device_guard(values.device):
@@ -82,20 +81,28 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
         )
         if offsets is not None or not spread_slots:  # otherwise there is nothing to check, and no ticket is taken yet
             programs = ceil_div(documents if index is None else max(documents, total), CHECK_SPAN.value)
-            runtime.launch(prepare_kernel, programs, (tickets, offsets, index), sizes, None, 4)
-        keys = key_weight if plan.per_topic else linear(values, key_weight)
+            runtime.launch(
+                prepare_kernel, programs, None, 4, tickets_ptr=tickets, offsets_ptr=offsets, index_ptr=index,
+                documents=documents, total=total, row_count=rows,
+            )  # fmt: skip
+        keys = inputs.key_weight if plan.per_topic else linear(values, inputs.key_weight)
         if scored_apart:
             _score_rows(inputs, None if projected_apart else keys, scores, scoring_plan, tiles)
         attention, summary = scores.new_empty(total, plan.topics), scores.new_empty(documents, plan.gated)
         output = values.new_empty(documents, plan.width)
-        common = values, real, offsets, index, gate_down, gate_up, scores, partials, tickets, attention, summary, output
+        pooling = dict(
+            layout_of(tokens), score_bias_ptr=inputs.score_bias, gate_down_ptr=inputs.gate_down,
+            gate_up_ptr=inputs.gate_up, scores_ptr=scores, partials_ptr=partials, tickets_ptr=tickets,
+            attention_ptr=attention, summary_ptr=summary, output_ptr=output, longest=longest,
+        )  # fmt: skip
         runtime.launch(
-            forward_kernel, tile_slots * ceil_div(plan.topics, plan.group),
-            (*common, queries, None if scored_apart else keys, score_weight), (*sizes, longest), plan,
+            forward_kernel, tile_slots * ceil_div(plan.topics, plan.group), plan,
             plan.forward_warps, plan.stages, ALL_REGISTERS if plan.forward_warps < plan.warps else None,
+            **pooling, queries_ptr=inputs.queries, keys_ptr=None if scored_apart else keys,
+            score_weight_ptr=inputs.score_weight,
         )  # fmt: skip
         if spread_slots:
-            runtime.launch(spread_pooling_kernel, spread_slots, (*common, pooled), (*sizes, longest), plan, plan.warps)
+            runtime.launch(spread_pooling_kernel, spread_slots, plan, plan.warps, **pooling, pooled_ptr=pooled)
     kept = keys if training and not plan.per_topic else values.new_empty(0, plan.key_dim)
     return output, Saved(attention, summary, kept)
 
@@ -103,15 +110,14 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
 def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:
     values, total = tokens.values, tokens.total
     plan = plan_of_vectors(values, attention)
-    blocks = ceil_div(plan.width, plan.sweep_columns) * ceil_div(plan.topics, plan.vector_topics)
+    blocks = ceil_div(plan.width, plan.vector_features) * ceil_div(plan.topics, plan.vector_topics)
     spans = total // plan.vector_span
     with runtime.device_guard(values.device):
-        partials = attention.new_empty(2 * spans, plan.topics, plan.width)
-        tickets = values.new_zeros(spans, blocks, dtype=torch.int32)
         vectors = values.new_empty(tokens.documents, plan.topics, plan.width)
         runtime.launch(
-            topic_vectors_kernel, slots(tokens, total, plan.vector_span) * blocks,
-            (values, tokens.real, tokens.offsets, tokens.index, attention, partials, tickets, vectors),
-            (tokens.documents, total, values.shape[0]), plan, 4,
+            topic_vectors_kernel, slots(tokens, total, plan.vector_span) * blocks, plan, plan.vector_warps, plan.stages,
+            **layout_of(tokens), attention_ptr=attention, vectors_ptr=vectors,
+            partials_ptr=attention.new_empty(2 * spans, plan.topics, plan.width),
+            tickets_ptr=values.new_zeros(spans, blocks, dtype=torch.int32),
         )  # fmt: skip
     return vectors

@@ -10,10 +10,12 @@ from tae_fast.backends.gpu_products import add_outer
 from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, Upstream, accumulation_dtype
 from tae_fast.backends.triton_sizes import (
     ALL_REGISTERS,
+    SWEEP_REGISTERS,
     ceil_div,
     chunk_size,
     chunks,
     cut,
+    layout_of,
     plan_of,
     plan_of_vectors,
     scratch,
@@ -56,7 +58,9 @@ class _ByRow(NamedTuple):
 
     real: Tensor | None
     grad_scores: Tensor
-    pooling: tuple[Tensor | None, ...]  # the `directions`, `shares` and `owners` of `projection_backward_kernel`
+    directions: Tensor | None  # these three as `projection_backward_kernel` takes them
+    shares: Tensor | None = None
+    owners: Tensor | None = None
 
 
 def _divide(values: Tensor, needs: Needs, plan: Plan, tiles: Tiles) -> _Division:
@@ -73,7 +77,8 @@ def _divide(values: Tensor, needs: Needs, plan: Plan, tiles: Tiles) -> _Division
 
 def _pooling_backward(
     inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs, division: _Division, plan: Plan
-) -> _Scratch:
+) -> tuple[_Scratch, Tensor | None]:
+    """The buffers that the later launches read, and the score bias's gradient."""
     tokens = inputs.tokens
     documents, total = tokens.documents, tokens.total
     programs = slots(tokens, total, plan.span)
@@ -92,47 +97,60 @@ def _pooling_backward(
             division.product_parts * plan.key_dim * plan.width,
         )
     )
-    common = (
-        saved.attention, tokens.real, tokens.offsets, inputs.gate_down, inputs.gate_up, saved.summary,
-        upstream.attention, upstream.summary, buffers.alignments, buffers.expectations, buffers.factors,
-    )  # fmt: skip
+    common = {
+        "attention_ptr": saved.attention,
+        "real_ptr": tokens.real,
+        "offsets_ptr": tokens.offsets,
+        "gate_down_ptr": inputs.gate_down,
+        "gate_up_ptr": inputs.gate_up,
+        "summary_ptr": saved.summary,
+        "grad_attention_ptr": upstream.attention,
+        "grad_summary_ptr": upstream.summary,
+        "alignments_ptr": buffers.alignments,
+        "partials_ptr": buffers.expectations,
+        "factors_ptr": buffers.factors,
+        "documents": documents,
+        "total": total,
+    }
     runtime.launch(
-        alignment_kernel, programs,
-        (*common, tokens.values, tokens.index, upstream.output, buffers.directions),
-        (documents, total, tokens.values.shape[0]), plan, plan.warps, 1, ALL_REGISTERS,
+        alignment_kernel, programs, plan, plan.warps, 1, ALL_REGISTERS,
+        **common, values_ptr=tokens.values, index_ptr=tokens.index, grad_output_ptr=upstream.output,
+        directions_ptr=buffers.directions, row_count=tokens.values.shape[0],
     )  # fmt: skip
-    if needs.scoring or not plan.feature_gate:
+    grad_score_bias = saved.attention.new_empty(total) if needs.score_bias else None
+    if not plan.feature_gate or needs.softmax:
         runtime.launch(
-            softmax_backward_kernel, programs,
-            (*common, buffers.grad_scores, buffers.shares, buffers.owners), (documents, total), plan, plan.warps,
-            1, ALL_REGISTERS if tokens.values.dtype == torch.float64 else None,
+            softmax_backward_kernel, programs, plan,
+            plan.warps, 1, ALL_REGISTERS if tokens.values.dtype == torch.float64 else None,
+            **common, grad_scores_ptr=buffers.grad_scores, grad_score_bias_ptr=grad_score_bias,
+            shares_ptr=buffers.shares, owners_ptr=buffers.owners,
         )  # fmt: skip
-    return buffers
+    return buffers, grad_score_bias
 
 
-def _sum_by_row(tokens: Tokens, plan: Plan, *pointers: Tensor | None) -> None:
-    """`pointers` are those of `row_sums_kernel` from `owners_ptr` on."""
+def _sum_by_row(tokens: Tokens, plan: Plan, **pointers: Tensor | None) -> None:
+    """`pointers` are those of `row_sums_kernel` from `directions_ptr` on."""
     values, total = tokens.values, tokens.total
-    spans, rows = total // plan.span, values.shape[0]
-    partials = values.new_empty(2 * spans, plan.width + plan.topics, dtype=accumulation_dtype(values.dtype))
+    spans, rows, (order, starts) = total // plan.span, values.shape[0], tokens.uses()
     runtime.launch(
-        row_sums_kernel, spans + rows,
-        (*tokens.uses(), partials, values.new_zeros(spans, dtype=torch.int32), *pointers),
-        (tokens.documents, total, rows), plan, plan.warps,
+        row_sums_kernel, spans + rows, plan, plan.warps, order_ptr=order, starts_ptr=starts,
+        partials_ptr=values.new_empty(2 * spans, plan.width + plan.topics, dtype=accumulation_dtype(values.dtype)),
+        tickets_ptr=values.new_zeros(spans, dtype=torch.int32),
+        **pointers, documents=tokens.documents, total=total, row_count=rows,
     )  # fmt: skip
 
 
 def _by_row(tokens: Tokens, buffers: _Scratch, needs_values: bool, plan: Plan) -> _ByRow:
     if tokens.index is None:
-        return _ByRow(tokens.real, buffers.grad_scores, (buffers.directions, buffers.shares, buffers.owners))
+        return _ByRow(tokens.real, buffers.grad_scores, buffers.directions, buffers.shares, buffers.owners)
     rows, new_wide = tokens.values.shape[0], buffers.factors.new_empty
     pooling = new_wide(rows, plan.width) if needs_values else None
     grad_scores, used = new_wide(rows, plan.topics), new_wide(rows, dtype=torch.bool)
     _sum_by_row(
-        tokens, plan, buffers.owners, buffers.shares, buffers.directions, pooling, buffers.grad_scores, grad_scores,
-        used,
+        tokens, plan, directions_ptr=buffers.directions, grad_rows_ptr=pooling, owners_ptr=buffers.owners,
+        shares_ptr=buffers.shares, grad_scores_ptr=buffers.grad_scores, grad_row_scores_ptr=grad_scores, used_ptr=used,
     )  # fmt: skip
-    return _ByRow(used, grad_scores, (pooling, None, None))
+    return _ByRow(used, grad_scores, pooling)
 
 
 def _scoring_backward(
@@ -146,10 +164,16 @@ def _scoring_backward(
         keys = values.new_empty(division.chunk, plan.key_dim) if by_torch else key_weight
     grad_keys: Any = values.new_empty(division.chunk, plan.key_dim) if needs.values or needs.key_weight else None
     grad_values = grad_key_weight = None
-    pointers = (
-        inputs.queries, real, keys, inputs.score_weight, by_row.grad_scores, grad_keys,
-        buffers.query_partials, buffers.score_partials,
-    )  # fmt: skip
+    scoring = {
+        "queries_ptr": inputs.queries,
+        "real_ptr": real,
+        "keys_ptr": keys,
+        "score_weight_ptr": inputs.score_weight,
+        "grad_scores_ptr": by_row.grad_scores,
+        "grad_keys_ptr": grad_keys,
+        "query_partials_ptr": buffers.query_partials,
+        "score_partials_ptr": buffers.score_partials,
+    }
     split = division.product_parts * division.product_blocks
     key_partials = buffers.key_partials if split else None
     junk_matters = by_torch and needs.key_weight and real is not None  # torch's dK^T H sums over every row
@@ -162,15 +186,14 @@ def _scoring_backward(
             if by_torch:
                 torch.mm(cut(values, start, stop), key_weight.t(), out=cut(keys, 0, stop - start))
             runtime.launch(
-                per_topic_backward_kernel, blocks * plan.topics * ceil_div(plan.attention_dim, plan.block),
-                (values, *pointers), (start, stop), plan,
-                plan.product_warps, plan.stages, ALL_REGISTERS,
+                per_topic_backward_kernel, blocks * plan.topics * ceil_div(plan.attention_dim, plan.block), plan,
+                plan.product_warps, plan.stages, ALL_REGISTERS, **scoring, values_ptr=values, start=start, stop=stop,
             )  # fmt: skip
         else:
             runtime.launch(
-                shared_backward_kernel, division.scoring_parts * ceil_div(plan.attention_dim, plan.sweep_columns),
-                pointers, (stop,), plan, plan.sweep_columns // 32,
-                1, ALL_REGISTERS if values.dtype == torch.float64 else None,
+                shared_backward_kernel, division.scoring_parts * ceil_div(plan.attention_dim, plan.sweep_columns), plan,
+                plan.sweep_columns // 32, 1, ALL_REGISTERS if values.dtype == torch.float64 else SWEEP_REGISTERS,
+                **scoring, parts=division.scoring_parts, row_count=stop,
             )  # fmt: skip
         if needs.key_weight and by_torch:
             rows = cut(values, start, stop)
@@ -183,9 +206,11 @@ def _scoring_backward(
                 torch.mm(cut(grad_keys, 0, stop - start), key_weight, out=cut(grad_values, start, stop))
         if programs := split + needs.values * blocks * ceil_div(plan.width, plan.block):
             runtime.launch(
-                projection_backward_kernel, programs,
-                (grad_keys, real, values, key_weight, *by_row.pooling, grad_values, key_partials),
-                (start, stop, inputs.tokens.documents, split), plan, plan.product_warps, plan.stages,
+                projection_backward_kernel, programs, plan, plan.product_warps, plan.stages,
+                grad_keys_ptr=grad_keys, real_ptr=real, values_ptr=values, key_weight_ptr=key_weight,
+                directions_ptr=by_row.directions, shares_ptr=by_row.shares, owners_ptr=by_row.owners,
+                grad_values_ptr=grad_values, partials_ptr=key_partials,
+                start=start, stop=stop, documents=inputs.tokens.documents, split=split,
             )  # fmt: skip
     return grad_values, grad_key_weight
 
@@ -197,7 +222,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
     plan, tiles = plan_of(inputs)
     division = _divide(tokens.values, needs, plan, tiles)
     with runtime.device_guard(tokens.values.device):
-        buffers = _pooling_backward(inputs, saved, upstream, needs, division, plan)
+        buffers, grad_score_bias = _pooling_backward(inputs, saved, upstream, needs, division, plan)
         grad_values = grad_key_weight = None
         if needs.scoring:
             by_row = _by_row(tokens, buffers, needs.values, plan)
@@ -205,7 +230,7 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
         if grad_key_weight is not None and plan.per_topic:
             grad_key_weight = grad_key_weight.view_as(key_weight)
         if not (division.product_parts or needs.queries or needs.score_weight or needs.gate_down or needs.gate_up):
-            return Gradients(grad_values, None, grad_key_weight, None, None, None)
+            return Gradients(grad_values, None, grad_key_weight, None, None, None, grad_score_bias)
 
         small = [torch.empty_like(weight) for weight in (queries, score_weight, gate_down, gate_up)]
         programs = sum([ceil_div(gradient.numel(), plan.sum_columns) for gradient in small])
@@ -213,16 +238,16 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
         if division.product_parts:
             summed = grad_key_weight = torch.empty_like(key_weight)
             programs += ceil_div(summed.numel(), plan.key_sum_columns)
+        grad_queries, grad_score_weight, grad_down, grad_up = small
         runtime.launch(
-            reduction_kernel, programs,
-            (
-                buffers.query_partials, buffers.score_partials, buffers.key_partials, saved.summary, buffers.factors,
-                *small, summed,
-            ),
-            (tokens.documents, division.scoring_parts, division.product_parts), plan, plan.warps,
+            reduction_kernel, programs, plan, plan.warps,
+            query_partials_ptr=buffers.query_partials, score_partials_ptr=buffers.score_partials,
+            key_partials_ptr=buffers.key_partials, summary_ptr=saved.summary, factors_ptr=buffers.factors,
+            grad_queries_ptr=grad_queries, grad_score_weight_ptr=grad_score_weight, grad_gate_down_ptr=grad_down,
+            grad_gate_up_ptr=grad_up, grad_key_weight_ptr=summed,
+            documents=tokens.documents, scoring_parts=division.scoring_parts, product_parts=division.product_parts,
         )  # fmt: skip
-    grad_queries, *others = small
-    return Gradients(grad_values, grad_queries, grad_key_weight, *others)
+    return Gradients(grad_values, grad_queries, grad_key_weight, grad_score_weight, grad_down, grad_up, grad_score_bias)
 
 
 def topic_vectors_backward(
@@ -230,18 +255,20 @@ def topic_vectors_backward(
 ) -> tuple[Tensor, Tensor | None]:
     values, total = tokens.values, tokens.total
     plan = plan_of_vectors(values, attention)
-    by_row = needs_values and tokens.index is not None
+    blocks = ceil_div(plan.topics, plan.vector_topics) + needs_values * ceil_div(plan.width, plan.vector_features)
     with runtime.device_guard(values.device):
-        grad_attention, grad_values = torch.empty_like(attention), torch.empty_like(values) if needs_values else None
-        owners = attention.new_empty(total) if by_row else None
+        grad_attention = torch.empty_like(attention)
+        grad_values = grad_tokens = values.new_empty(total, plan.width) if needs_values else None
         runtime.launch(
-            topic_vectors_backward_kernel, slots(tokens, total, plan.alignment_rows),
-            (
-                values, tokens.real, tokens.offsets, tokens.index, attention, grad_vectors, grad_attention,
-                None if by_row else grad_values, owners,
-            ),
-            (tokens.documents, total, values.shape[0]), plan, plan.warps, 1, ALL_REGISTERS,
+            topic_vectors_backward_kernel, slots(tokens, total, plan.vector_tokens) * blocks, plan,
+            plan.vector_warps, plan.stages,
+            **layout_of(tokens), attention_ptr=attention, grad_vectors_ptr=grad_vectors,
+            grad_attention_ptr=grad_attention, grad_tokens_ptr=grad_tokens,
         )  # fmt: skip
-        if by_row:
-            _sum_by_row(tokens, plan, owners, attention, grad_vectors, grad_values, None, None, None)
+        if needs_values and tokens.index is not None:
+            grad_values = torch.empty_like(values)
+            _sum_by_row(
+                tokens, plan, directions_ptr=grad_tokens, grad_rows_ptr=grad_values,
+                owners_ptr=None, shares_ptr=None, grad_scores_ptr=None, grad_row_scores_ptr=None, used_ptr=None,
+            )  # fmt: skip
     return grad_attention, grad_values

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 from math import gcd
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +13,17 @@ import torch
 import triton
 from triton.errors import TritonError
 
-from tae_fast.backends.interface import BackendUnavailable
+from tae_fast.backends.interface import BackendUnavailable, SizesUnsupported
 from tae_fast.kernels import primitives
 from tae_fast.kernels.layout import prepare_kernel
 from tae_fast.kernels.plan import Hardware, Plan
 
 INTERPRETED = bool(primitives.INTERPRETED)
 OTHER_BACKEND = 'backend="native" needs no Triton.'
-REMEMBERS = not INTERPRETED and torch.version.hip is None  # AMD's binder also goes by the size of a tensor's storage
+# `launch` has a shortcut that rests on Triton's internals. tests/tools/triton_host.py has checked it on these versions.
+CHECKED_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
+# AMD's binder also goes by the size of a tensor's storage.
+REMEMBERS = triton.__version__.startswith(CHECKED_VERSIONS) and not INTERPRETED and torch.version.hip is None
 
 
 class _Compiled(NamedTuple):
@@ -33,17 +37,20 @@ class _Compiled(NamedTuple):
 
 
 _compiled: dict[tuple[Any, ...], _Compiled] = {}  # see `launch`
+_refused: dict[tuple[Any, ...], str] = {}  # the kernels that did not compile or fit, and why
 
 
 # How Triton's compiler, its helper programs and its loader fail.
 _FAILURES = (TritonError, RuntimeError, AssertionError, ImportError, OSError, subprocess.SubprocessError)
+# The signs of a failure that every kernel would meet, and its cure.
 _CURES = {
-    "compiler": "Install a C compiler and Python's headers, or set CC.",
+    "C compiler": "Install a C compiler and Python's headers, or set CC.",
+    "CalledProcessError": "Install a C compiler and Python's headers, or set CC.",
     "Python.h": "Install Python's headers.",
-    "ptxas": "Reinstall Triton, or point TRITON_PTXAS_PATH at a ptxas that knows this GPU.",
-    "shared memory": "This GPU has too little shared memory for these sizes.",
+    "find ptxas": "Reinstall Triton, or point TRITON_PTXAS_PATH at a ptxas.",
+    "is not defined for option": "Point TRITON_PTXAS_PATH at a ptxas that knows this GPU.",
     "libcuda": "Put the driver's libcuda.so on the loader's path, or set TRITON_LIBCUDA_PATH.",
-    "image": "Update the GPU's driver.",
+    "kernel image": "Update the GPU's driver.",
 }
 
 
@@ -55,12 +62,15 @@ def _blames_triton(error: Exception) -> bool:
     return "Triton Error [" not in message or "image" in message  # the driver's errors, but for a rejected binary
 
 
-def _unavailable(error: Exception) -> BackendUnavailable:
+def _unavailable(error: Exception, of_one_kernel: bool) -> BackendUnavailable:
+    """A failure of one kernel is put down to the sizes compiled into it, unless it shows a sign of `_CURES`."""
     cause = f"{type(error).__name__}: {error}"
-    if isinstance(error, subprocess.CalledProcessError):
-        cure = _CURES["compiler"]
-    else:
-        cure = next((cure for sign, cure in _CURES.items() if sign in cause), "Try the Triton that torch ships with.")
+    cure = next((cure for sign, cure in _CURES.items() if sign in cause), None)
+    if cure is None and of_one_kernel:
+        return SizesUnsupported(
+            f"Triton cannot compile or fit a kernel for these sizes ({cause}). Others may work. {OTHER_BACKEND}"
+        )
+    cure = cure or "Try the Triton that torch ships with."
     return BackendUnavailable(f"Triton cannot compile or load its kernels ({cause}). {cure} {OTHER_BACKEND}")
 
 
@@ -84,7 +94,7 @@ def hardware(device: torch.device) -> Hardware:
             target = triton.runtime.driver.active.get_current_target()  # the first call builds Triton's C helpers
     except _FAILURES as error:
         if _blames_triton(error):
-            raise _unavailable(error) from error
+            raise _unavailable(error, of_one_kernel=False) from error
         raise
     return hardware_of(target)
 
@@ -100,55 +110,73 @@ def hardware_of(target: Any) -> Hardware:
     return "turing" if target.arch < 80 else "ampere"
 
 
+@cache
+def _parameters(function: Callable[..., None]) -> tuple[Any, Any]:
+    """From a kernel's arguments by name, these pick its pointers and its numbers, each in the kernel's order."""
+    return tuple(itemgetter(*names) for names in primitives.pointers_and_numbers(function))  # type: ignore[return-value]
+
+
 def launch(
     kernel: Any,
     programs: int,
-    pointers: tuple[Any, ...],
-    numbers: tuple[int, ...],
     plan: Plan | None,
     warps: int,
     stages: int = 1,
     registers: int | None = None,
+    /,
+    **arguments: Any,
 ) -> None:
-    """On the current stream. `pointers` holds tensors and Nones, and begins with a tensor.
+    """On the current stream. The `arguments` have the kernel's names, and its first is a tensor.
 
     Triton's binder, which picks the compiled kernel that suits the arguments, costs several times the launch itself. On
     NVIDIA's GPUs it goes by dtypes, Nones, alignment to 16 bytes and the numbers' widths. So its pick for aligned
     tensors and 32-bit numbers is remembered, and later launched with plain addresses.
     """
+    pick_pointers, pick_numbers = _parameters(kernel.fn)
+    pointers, numbers = pick_pointers(arguments), pick_numbers(arguments)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
     dtypes = [None if tensor is None else tensor.dtype for tensor in pointers]
-    hook = triton.knobs.runtime.launch_enter_hook  # a profiler's, or a chain of them, which only the binder calls
-    usual = REMEMBERS and gcd(16, *addresses) == 16 and max(numbers) < 2**31 and not getattr(hook, "calls", hook)
     device = pointers[0].get_device()
     key = kernel.fn, plan, warps, stages, registers, device, *dtypes
-    rest = numbers if plan is None else (*numbers, plan)
+    usual = REMEMBERS and gcd(16, *addresses) == 16 and max(numbers) < 2**31 and not _is_profiled()
+    if usual and (compiled := _compiled.get(key)) is not None:
+        stream, rest = compiled.stream_of(device), numbers if plan is None else (*numbers, plan)
+        compiled.run(programs, 1, 1, stream, compiled.function, compiled.metadata, None, None, None, *addresses, *rest)
+        return
+
+    if key in _refused:  # Triton would spend seconds to fail again
+        raise SizesUnsupported(_refused[key])
+    if torch.version.hip and programs * warps * 64 >= 2**32:
+        raise ValueError(
+            f"this input needs {programs:,} programs, but an AMD GPU launches under {2**26 // warps:,}. "
+            "Pass fewer documents at once, and with `index` only the rows that they use."
+        )
+    if plan is not None:
+        arguments["plan"] = plan
+    if registers and plan and plan.ptx:  # only NVIDIA's compiler has it
+        arguments["maxnreg"] = registers
     try:
-        if usual and (compiled := _compiled.get(key)) is not None:
-            stream, function = compiled.stream_of(device), compiled.function
-            compiled.run(programs, 1, 1, stream, function, compiled.metadata, None, None, None, *addresses, *rest)
-            return
-        if torch.version.hip and programs * warps * 64 >= 2**32:
-            raise ValueError(
-                f"this input needs {programs:,} programs, but an AMD GPU launches under {2**26 // warps:,}. "
-                "Pass fewer documents at once, and with `index` only the rows that they use."
-            )
-        compiled = kernel.run(
-            *pointers,
-            *rest,
-            grid=(programs,),  # one axis, since the others end at 65,535
-            warmup=False,
+        compiled = kernel[(programs,)](  # one axis, since the others end at 65,535
+            **arguments,
             num_warps=warps,
             num_stages=stages,
             enable_fp_fusion=True,
             debug=kernel is prepare_kernel,  # keeps its asserts
             sanitize_overflow=False,  # `debug` would otherwise check every integer operation
-            **({"maxnreg": registers} if registers and plan and plan.ptx else {}),  # only NVIDIA's compiler has it
         )
     except _FAILURES as error:
-        if not INTERPRETED and _blames_triton(error):
-            raise _unavailable(error) from error
-        raise
+        if INTERPRETED or not _blames_triton(error):
+            raise
+        refusal = _unavailable(error, of_one_kernel=True)
+        if isinstance(refusal, SizesUnsupported):
+            _refused[key] = str(refusal)
+        raise refusal from error
     if usual:
         stream_of = triton.runtime.driver.active.get_current_stream
         _compiled[key] = _Compiled(compiled.run, compiled.function, compiled.packed_metadata, stream_of, compiled)
+
+
+def _is_profiled() -> bool:
+    """Whether a profiler has set a hook, or a chain of them, which only the binder calls."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))

@@ -1,6 +1,7 @@
 """What the Triton backend's forward and backward agree on: the plan of a call, and the sizes that follow from it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,20 +12,37 @@ from tae_fast.kernels.plan import TILES, Plan, Tiles, make_plan
 from tae_fast.tokens import Tokens
 
 ALL_REGISTERS = 255  # for the kernels in which ptxas would otherwise spill a little, to fit one more program
+SWEEP_REGISTERS = 168  # its loops need no more, and 12 warps then share a multiprocessor to hide each other's loads
+
+
+def _allows_tf32(values: Tensor) -> bool:
+    return values.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def plan_of(inputs: Inputs, scored: bool = False) -> tuple[Plan, Tiles]:
-    values = inputs.tokens.values
+    values = inputs.values
     hardware = runtime.hardware(values.device)
-    tf32 = values.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    sizes = values.itemsize, values.shape[1], *inputs.queries.shape, inputs.gate_down.shape[0]
+    sizes = values.itemsize, _allows_tf32(values), values.shape[1], *inputs.queries.shape, inputs.gate_down.shape[0]
     tiles = TILES[hardware]
-    return make_plan(hardware, tiles, *sizes, inputs.per_topic, inputs.feature_gate, tf32, scored), tiles
+    return make_plan(hardware, tiles, *sizes, inputs.per_topic, inputs.feature_gate, scored), tiles
 
 
 def plan_of_vectors(values: Tensor, attention: Tensor) -> Plan:
-    hardware = runtime.hardware(values.device)
-    return make_plan(hardware, TILES[hardware], values.itemsize, values.shape[1], attention.shape[1])
+    hardware, width, topics = runtime.hardware(values.device), values.shape[1], attention.shape[1]
+    return make_plan(hardware, TILES[hardware], values.itemsize, _allows_tf32(values), width, topics)
+
+
+def layout_of(tokens: Tokens) -> dict[str, Any]:
+    """The arguments by which a kernel finds its tokens and their rows."""
+    return {
+        "values_ptr": tokens.values,
+        "real_ptr": tokens.real,
+        "offsets_ptr": tokens.offsets,
+        "index_ptr": tokens.index,
+        "documents": tokens.documents,
+        "total": tokens.total,
+        "row_count": tokens.values.shape[0],
+    }
 
 
 def ceil_div(size: int, step: int) -> int:

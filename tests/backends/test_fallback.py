@@ -24,24 +24,26 @@ SHARED = {"gate": "topic"}
 COMPILE_ERRORS = {
     "no C compiler": RuntimeError("Failed to find C compiler. Please specify via CC environment variable."),
     "the C compiler fails": subprocess.CalledProcessError(1, ["gcc", "cuda_utils.c"]),
-    "too little shared memory": triton.OutOfResources(100_000, 65_536, "shared memory"),
 }
+TOO_LARGE = triton.OutOfResources(100_000, 65_536, "shared memory")
 
 
 @pytest.fixture
 def ran(monkeypatch):
     """The calls of each backend, in a process that has given up on none."""
     monkeypatch.setattr(backends, "_broken", set())
+    monkeypatch.setattr(backends, "_said", set())
     monkeypatch.setitem(backends.AUTO_ORDER, "cpu", backends.AUTO_ORDER["cuda"])
     load, counts = backends.load, {}
-    for target in TRITON, NATIVE, targets.Target("fallback", "auto", "fallback"):
+    for target in TRITON, NATIVE, replace(targets.FALLBACK, name="last"):
         monkeypatch.setattr(backends, "load", load)  # `activate` unwraps it
         counts[target.module] = targets.activate(target, monkeypatch)
     return SimpleNamespace(**counts)
 
 
-def break_triton(monkeypatch, error):
-    """Triton imports and passes its check, and then each of our kernels raises where it would be compiled.
+def break_triton(monkeypatch, error, width=None):
+    """Triton imports and passes its check, and then each of our kernels raises where it would be compiled, or each
+    that is for this `width`.
 
     Others still run: on a GPU, torch 2.13 computes some of the reference's products with Triton kernels of its own.
     """
@@ -51,7 +53,8 @@ def break_triton(monkeypatch, error):
 
     def broken(run):
         def call(kernel, *arguments, **keywords):
-            if kernel.fn.__module__.startswith("tae_fast."):
+            compiled_for = getattr(keywords.get("plan"), "width", None)
+            if kernel.fn.__module__.startswith("tae_fast.") and width in (None, compiled_for):
                 raise error
             return run(kernel, *arguments, **keywords)
 
@@ -60,6 +63,7 @@ def break_triton(monkeypatch, error):
     for kind in triton.JITFunction, InterpretedFunction:
         monkeypatch.setattr(kind, "run", broken(kind.run))
     monkeypatch.setattr(triton_runtime, "_compiled", {})  # kernels that have run would go past `run`
+    monkeypatch.setattr(triton_runtime, "_refused", {})
     if not ON_GPU:
         monkeypatch.setattr(triton_runtime, "INTERPRETED", False)
         monkeypatch.setattr(triton_runtime, "hardware", lambda device: "interpreter")
@@ -71,8 +75,8 @@ def break_native(monkeypatch):
     monkeypatch.setattr(cuda, "load_extension", lambda name: SimpleNamespace(probe=lambda: answer))
 
 
-def warnings_of_two_steps(architecture=SHARED):
-    problem = make_problem(NATIVE, architecture)
+def warnings_of_two_steps(architecture=SHARED, **sizes):
+    problem = make_problem(NATIVE, architecture, **sizes)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
@@ -91,7 +95,7 @@ def test_triton_comes_first(ran):
 def test_without_triton_cuda_runs(ran, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     (warning,) = warnings_of_two_steps()
-    assert "pip install triton" in warning
+    assert "reinstall torch" in warning
     assert ran.cuda == TWO_STEPS and not ran.triton and not ran.fallback
 
 
@@ -101,6 +105,15 @@ def test_triton_that_cannot_compile_is_tried_once(ran, monkeypatch, error):
     (warning,) = warnings_of_two_steps()
     assert str(COMPILE_ERRORS[error]) in warning
     assert ran.triton == {"forward": 1} and ran.cuda == TWO_STEPS and not ran.fallback
+
+
+def test_a_size_that_does_not_fit_leaves_triton_on_for_others(ran, monkeypatch):
+    break_triton(monkeypatch, TOO_LARGE, width=20)
+    (warning,) = warnings_of_two_steps(width=20)
+    assert "shared memory" in warning and ran.cuda == TWO_STEPS
+    ran.triton.clear()
+    assert warnings_of_two_steps() == []
+    assert ran.triton == ran.cuda == TWO_STEPS and not ran.fallback
 
 
 @both_weightings
@@ -118,7 +131,7 @@ def test_cuda_finishes_a_step_that_triton_began(ran, monkeypatch, architecture):
     problem.tensors["hidden"][~problem.mask] = torch.nan
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in problem.tensors.items()}
     output = functional.tae(**leaves, mask=problem.mask, gate=problem.gate)
-    break_triton(monkeypatch, COMPILE_ERRORS["too little shared memory"])
+    break_triton(monkeypatch, TOO_LARGE)
     with pytest.warns(RuntimeWarning, match="shared memory"):
         output.backward(problem.grad_output)
     assert ran.triton["forward"] == 1 and ran.cuda == {"backward": 1}

@@ -4,20 +4,20 @@ The interpreter usually takes long steps, which leave a small problem in one til
 """
 
 import itertools
-import os
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import targets
+from children import child_environment
 from problems import EXTRAS, assert_accurate, assert_identical, both_weightings, make_layer, make_problem
-from tae_fast import BackendUnavailable, backends
-from tae_fast.tokens import Tokens
+from tae_fast import BackendUnavailable
+from tae_fast.backends.interface import SizesUnsupported
 
 triton = pytest.importorskip("triton")
 
@@ -26,7 +26,7 @@ from triton.runtime.errors import OutOfResources, PTXASError  # noqa: E402
 import triton_interpreter  # noqa: E402
 from tae_fast.backends import triton_runtime as runtime  # noqa: E402
 from tae_fast.backends import triton_sizes  # noqa: E402
-from tae_fast.kernels import plan  # noqa: E402
+from tae_fast.kernels import plan, scoring  # noqa: E402
 
 SHARED, PER_TOPIC = {"gate": "topic"}, {"gate": "feature", "per_topic": True}
 
@@ -70,9 +70,9 @@ def launches(monkeypatch):
     """The name and the number of programs of each launch."""
     record, launch = [], runtime.launch
 
-    def recorded(kernel, programs, *arguments):
+    def recorded(kernel, programs, *options, **arguments):
         record.append((kernel.__name__.removesuffix("_kernel"), programs))
-        launch(kernel, programs, *arguments)
+        launch(kernel, programs, *options, **arguments)
 
     monkeypatch.setattr(runtime, "launch", recorded)
     return record
@@ -111,24 +111,12 @@ def test_sizes_of_several_blocks(tiled, architecture, topics, dtype):
     assert_accurate(make_problem(tiled, architecture, **sizes, mask="none"), tiled)
 
 
-@pytest.mark.launches_nothing  # of the forward
-def test_topic_vectors_of_several_blocks_and_parts(tiled, retile):
-    retile(span=2, group=16)
-    sizes = {"batch": 2, "length": 270, "topics": 17, "width": 67}
-    problem = make_problem(tiled, SHARED, **sizes, mask="holes")
-    attention = torch.rand(2, 270, 17, device=tiled.device) * problem.mask[:, :, None]
-    hidden = problem.tensors["hidden"]
-    tokens = Tokens.of(hidden.masked_fill(~problem.mask[:, :, None], torch.nan), problem.mask, None, None, None)
-    found = backends.load("triton", hidden.device).topic_vectors(tokens, attention.flatten(0, 1))
-    torch.testing.assert_close(found, (attention.double().mT @ hidden.double()).float(), rtol=1e-5, atol=1e-4)
-
-
-@pytest.mark.parametrize("scale", [100, 1e-4], ids=["large", "small"])
-def test_a_last_block_of_columns_can_choose_the_plain_tanh(tiled, scale):
+@pytest.mark.parametrize("queries, weight", [(100, 1), (1e-4, 1e4)], ids=["large query", "large weight"])
+def test_a_last_block_of_columns_can_choose_the_plain_tanh(tiled, queries, weight):
     problem = make_problem(tiled, SHARED, batch=1, length=4, attention_dim=258, mask="none")
     for name in "query_weight", "key_weight":
-        problem.tensors[name][257] *= scale
-    problem.tensors["score_weight"][257] /= min(scale, 1)
+        problem.tensors[name][257] *= queries
+    problem.tensors["score_weight"][257] *= weight
     assert_accurate(problem, tiled, wanted=("score_weight",))
 
 
@@ -158,7 +146,7 @@ def test_the_search_for_a_document_takes_several_steps(tiled):
 
 def test_the_softmax_merges_more_tiles_than_a_step_takes(tiled):
     problem = make_problem(tiled, SHARED, batch=1, length=70, topics=257, mask="holes")
-    assert plan.make_plan("amd", plan.TILES["amd"], 4, 12, 257).partial_rows == 2  # against 3 tiles
+    assert plan.make_plan("amd", plan.TILES["amd"], 4, False, 12, 257).partial_rows == 2  # against 3 tiles
     assert_accurate(problem, tiled, wanted=())
 
 
@@ -218,24 +206,38 @@ def test_bad_positions_become_no_address_even_unchecked(tiled, monkeypatch, reti
     retile(span=4, tile=4, longest_of_few=4)
     launch = runtime.launch
 
-    def unchecked(kernel, programs, pointers, *rest):
-        pointers = (pointers[0], None, None) if kernel.__name__ == "prepare_kernel" else pointers
-        with triton_interpreter.confined_to(pointers) as accesses:
-            launch(kernel, programs, pointers, *rest)
+    def unchecked(kernel, *options, **arguments):
+        if kernel.__name__ == "prepare_kernel":
+            arguments |= {"offsets_ptr": None, "index_ptr": None}
+        with triton_interpreter.confined_to(filter(torch.is_tensor, arguments.values())) as accesses:
+            launch(kernel, *options, **arguments)
         watched.extend(accesses)
 
     watched = []
     monkeypatch.setattr(runtime, "launch", unchecked)
     layer, _ = make_layer(tiled, SHARED)
     hidden = torch.randn(5 if index else 9, 12, requires_grad=True)
-    layer.topic_vectors(hidden, offsets=torch.tensor(offsets), index=index and torch.tensor(index)).sum().backward()
+    layout = {"offsets": torch.tensor(offsets), "index": index and torch.tensor(index)}
+    layer.topic_vectors(hidden, **layout, score_bias=torch.zeros(9, requires_grad=True)).sum().backward()
     assert watched
+
+
+@pytest.fixture
+def erring(tiled, monkeypatch):
+    """Where the interpreter would compute exactly, it errs as far as an NVIDIA GPU may."""
+    if not tiled.simulated:
+        pytest.skip("a GPU runs the instructions themselves")
+    monkeypatch.setattr(runtime, "hardware", lambda device: "ampere")
+    monkeypatch.setitem(plan.TILES, "ampere", plan.TILES["interpreter"])
+    used = triton_interpreter.approximate_as_ptx(monkeypatch)
+    yield tiled
+    assert used
 
 
 HARD_SCALES = {
     "usual": {},
     "small arguments": {"query_weight": 1e-3, "query_bias": 1e-3, "key_weight": 1e-3, "score_weight": 1e3},
-    "barely factored": {"query_weight": 0.15, "query_bias": 0.15, "key_weight": 0.01, "score_weight": 100},
+    "small keys": {"query_weight": 0.05, "query_bias": 0.05, "key_weight": 1e-3},
     "peaked softmax": {"score_weight": 100},
     "large inputs": {"hidden": 30},
 }
@@ -245,19 +247,35 @@ HARD_SCALES = {
 @pytest.mark.parametrize(
     "kind, case", [*itertools.product([torch.float32, torch.float16], HARD_SCALES), (torch.bfloat16, "usual")], ids=str
 )
-def test_the_approximate_instructions_are_accurate_enough(tiled, monkeypatch, architecture, kind, case):
-    """Where the interpreter would compute exactly, it errs as far as an NVIDIA GPU may. In bfloat16 the rounding of
-    the keys outweighs those errors, so one case covers its own instruction."""
-    if not tiled.simulated:
-        pytest.skip("a GPU runs the instructions themselves")
-    monkeypatch.setattr(runtime, "hardware", lambda device: "ampere")
-    monkeypatch.setitem(plan.TILES, "ampere", plan.TILES["interpreter"])
-    used = triton_interpreter.approximate_as_ptx(monkeypatch)
-    problem = make_problem(tiled, architecture, length=37, width=21, topics=5, attention_dim=35, dtype=kind)
+def test_the_approximate_instructions_are_accurate_enough(erring, architecture, kind, case):
+    """In bfloat16 the rounding of the keys outweighs their errors, so one case covers its own instruction."""
+    problem = make_problem(erring, architecture, length=37, width=21, topics=5, attention_dim=35, dtype=kind)
     for name, tensor in problem.tensors.items():
         tensor *= HARD_SCALES[case].get(name, 1)
-    assert_accurate(problem, tiled)
-    assert used
+    assert_accurate(problem, erring)
+
+
+@both_weightings
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_saturated_tanh_keeps_its_slope(erring, architecture, sign):
+    problem = make_problem(erring, architecture, length=37, width=10, mask="none")
+    problem.tensors["key_weight"].copy_(torch.eye(10))
+    problem.tensors["hidden"].uniform_(5, 8).mul_(sign)
+    problem.tensors["query_weight"] /= 5
+    problem.tensors["gate_down"] /= 20
+    assert_accurate(problem, erring)
+
+
+@pytest.mark.parametrize("attention_dim, signs", [(1, [1]), (8, [1]), (256, [1]), (256, [1, -1])], ids=str)
+def test_the_largest_score_weights_that_are_factored(erring, attention_dim, signs):
+    """With small arguments plain PyTorch errs least, and only the rule's floor is left."""
+    problem = make_problem(erring, SHARED, length=37, attention_dim=attention_dim, mask="none", extras=["weights"])
+    weights = torch.tensor(signs).repeat(attention_dim // len(signs))
+    error = (4 * attention_dim + weights.sum() ** 2).sqrt()
+    problem.tensors["score_weight"].copy_(0.99 * scoring.LARGEST_ERROR.value / error * weights)
+    for name in "query_weight", "key_weight":
+        problem.tensors[name] /= 20
+    assert_accurate(problem, erring)
 
 
 @pytest.mark.parametrize(
@@ -281,13 +299,22 @@ def test_a_half_type_without_tensor_cores_is_multiplied_by_torch(tiled, monkeypa
     assert_accurate(with_gap(make_problem(tiled, PER_TOPIC, dtype=torch.float16), 0, 1), tiled)
 
 
-def _fail(error, *arguments, **options):
-    raise error
+class FailingKernel:
+    def __init__(self, error):
+        self.error, self.tries = error, 0
+        self.fn = lambda first_ptr, second_ptr, start, stop: None
+
+    def __getitem__(self, grid):
+        self.tries += 1
+        raise self.error
+
+    def launch(self, programs=1):
+        runtime.launch(self, programs, None, 8, first_ptr=torch.ones(1), second_ptr=None, start=0, stop=1)
 
 
 def launch_failing_with(error, monkeypatch):
     monkeypatch.setattr(runtime, "INTERPRETED", False)
-    runtime.launch(SimpleNamespace(fn=None, run=partial(_fail, error)), 1, (torch.ones(1),), (1,), None, 4)
+    FailingKernel(error).launch()
 
 
 @pytest.mark.parametrize(
@@ -296,17 +323,33 @@ def launch_failing_with(error, monkeypatch):
         (RuntimeError("Failed to find C compiler. Please specify via CC environment variable"), "set CC"),
         (subprocess.CalledProcessError(1, ["gcc"]), "Python's headers"),
         (RuntimeError("Cannot find ptxas"), "TRITON_PTXAS_PATH"),
-        (PTXASError("`ptxas` failed: Value 'sm_999' is not defined"), "knows this GPU"),
-        (OutOfResources(99_000, 65_536, "shared memory"), "too little shared memory"),
+        (PTXASError("`ptxas` failed: Value 'sm_999' is not defined for option 'gpu-name'"), "knows this GPU"),
         (AssertionError("libcuda.so cannot found!"), "TRITON_LIBCUDA_PATH"),
         (RuntimeError("Triton Error [CUDA]: device kernel image is invalid"), "driver"),
-        (RuntimeError("PassManager::run failed"), "torch ships with"),
     ],
 )
-def test_a_failure_to_compile_gives_its_cause_and_cure(monkeypatch, error, cure):
+def test_a_failure_of_the_machine_gives_its_cause_and_cure(monkeypatch, error, cure):
     with pytest.raises(BackendUnavailable, match=cure) as caught:
         launch_failing_with(error, monkeypatch)
-    assert str(error) in str(caught.value)
+    assert str(error) in str(caught.value) and not isinstance(caught.value, SizesUnsupported)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        OutOfResources(99_000, 65_536, "shared memory"),
+        PTXASError("`ptxas` failed: Insufficient registers (128) to compile instruction"),
+        RuntimeError("PassManager::run failed"),
+    ],
+)
+def test_a_kernel_that_fails_for_its_sizes_is_compiled_once(monkeypatch, error):
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
+    kernel = FailingKernel(error)
+    for _ in range(2):
+        with pytest.raises(SizesUnsupported, match="for these sizes") as caught:
+            kernel.launch()
+        assert str(error) in str(caught.value)
+    assert kernel.tries == 1
 
 
 @pytest.mark.parametrize(
@@ -327,7 +370,7 @@ def test_other_failures_are_no_reason_to_fall_back(monkeypatch, error):
 def test_a_launch_too_large_for_amd_says_so(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(ValueError, match="under 8,388,608"):
-        runtime.launch(SimpleNamespace(fn=None), 2**23, (torch.ones(1),), (1,), None, 8)
+        FailingKernel(None).launch(2**23)
 
 
 def test_an_old_gpu_is_refused():
@@ -337,6 +380,13 @@ def test_an_old_gpu_is_refused():
 
 def test_cpu_tensors_need_the_interpreter():
     script = "import torch, tae_fast; tae_fast.TAE(4, backend='triton')(torch.ones(1, 2, 4))"
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    child = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    child = subprocess.run([sys.executable, "-c", script], env=child_environment(), capture_output=True, text=True)
     assert "BackendUnavailable" in child.stderr and "TRITON_INTERPRET=1" in child.stderr
+
+
+@pytest.mark.parametrize("version, remembers", [("3.6.0", True), ("3.10.0", False), ("4.0.0", False)])
+def test_only_a_checked_triton_is_launched_past_its_binder(monkeypatch, version, remembers):
+    monkeypatch.setattr(triton, "__version__", version)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(runtime.primitives, "INTERPRETED", False)
+    assert runpy.run_path(runtime.__file__)["REMEMBERS"] == remembers

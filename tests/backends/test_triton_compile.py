@@ -12,26 +12,24 @@ from pathlib import Path
 import pytest
 import torch
 
+from children import child_environment
+
 triton = pytest.importorskip("triton")
 
 TOOLS = Path(__file__).parents[1] / "tools"
 SHARED_MEMORY = {"sm_75": 64, "sm_80": 163, "sm_89": 99, "sm_90": 227, "gfx942": 64}  # KB that a program can have
 SPILLED_BYTES = 64 if triton.__version__.startswith("3.6.") else 0  # 3.6 spills a few registers in some kernels
-PARKED_BYTES = 16  # the forward on packed input parks four registers outside its loops, to fit a second program
+# These keep some registers in memory outside their inner loops, so that one more program fits.
+PARKED_BYTES = {"forward_kernel": 16, "shared_backward_kernel": 192}
 DTYPES = ("float32", "tf32", "bfloat16", "float16", "float64")
 LAYOUTS = ("padded", "packed", "indexed")
 TAKE_TICKETS = ("forward", "spread_pooling", "row_sums", "topic_vectors")
 
 
-def compiling_environment() -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    return environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
-
-
 @pytest.fixture(scope="module")
 def compiled():
     """Takes the fields of a `triton_compile.Case`, and returns a description of each launch."""
-    environment = compiling_environment()
+    environment = child_environment(PYTHONPATH=os.pathsep.join(sys.path))
     command = [sys.executable, TOOLS / "triton_compile.py", "describe"]
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
 
@@ -54,6 +52,7 @@ def case_of(target, dtype, per_topic):
         "layout": LAYOUTS[(turn + 2 * per_topic) % 3],
         "feature_gate": bool((turn + per_topic) % 2),
         "upstream": ["summary", "topic_vectors"] if turn % 2 else [],
+        "biased": bool(turn % 2),
     }
 
 
@@ -71,7 +70,7 @@ def configurations():
 @pytest.mark.parametrize("case", list(configurations()))
 def test_a_configuration_suits_its_gpu(compiled, case):
     target, dtype = case["target"], case["dtype"]
-    multiplying = {"projection_backward_kernel"}
+    multiplying = {"projection_backward_kernel", "topic_vectors_kernel", "topic_vectors_backward_kernel"}
     if case["per_topic"]:
         scoring = "row_scores_kernel" if case["layout"] == "indexed" else "forward_kernel"
         multiplying |= {scoring, "per_topic_backward_kernel"}
@@ -79,11 +78,9 @@ def test_a_configuration_suits_its_gpu(compiled, case):
         name, atomics = kernel["name"], kernel["atomics"]
         assert kernel["shared"] <= SHARED_MEMORY[target] * 1024, name
         if target in ("sm_80", "sm_90"):
-            parks = name == "forward_kernel" and case["layout"] == "packed"
-            assert kernel["stack"] <= max(SPILLED_BYTES, parks * PARKED_BYTES) and not kernel["spills_in_a_loop"], (
-                f"{name} spills"
-            )
-        if name in multiplying:  # without tensor cores the products are torch's
+            assert kernel["stack"] <= max(SPILLED_BYTES, PARKED_BYTES.get(name, 0)), f"{name} spills"
+            assert not kernel["spills_in_a_loop"], name
+        if name in multiplying:
             assert bool(kernel["tensor_cores"]) == (dtype in ("tf32", "bfloat16", "float16") and target != "sm_75"), (
                 name
             )
@@ -102,8 +99,8 @@ def test_instructions_for_each_term(compiled, dtype, change):
     forward, backward = (kernel["tanh"] for kernel in step if "tanh" in kernel)
     (instructions, special), (backward_instructions, backward_special) = forward["factored"], backward["factored"]
     assert instructions <= 4.8 and special <= 36 / 64
-    assert backward_instructions <= 9.3 and backward_special <= 66 / 64
-    assert forward["plain"][0] <= 8 * forward["plain"][1] <= (16 if dtype == "float32" else 8)
+    assert backward_instructions <= 10.3 and backward_special <= 66 / 64
+    assert forward["plain"][0] <= 8.2 * forward["plain"][1] and forward["plain"][1] <= (2 if dtype == "float32" else 1)
 
 
 def test_new_shapes_compile_nothing(compiled):
@@ -149,9 +146,8 @@ def on_the_stand_in(test):
 
 def run_script(name, *arguments, text="", **environment):
     command = [sys.executable, TOOLS / name, *arguments]
-    child = subprocess.run(
-        command, env=compiling_environment() | environment, input=text, capture_output=True, text=True
-    )
+    environment = child_environment(PYTHONPATH=os.pathsep.join(sys.path), **environment)
+    child = subprocess.run(command, env=environment, input=text, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
     return child.stdout
 

@@ -26,8 +26,6 @@ from problems import (
 from tae_fast import TAE, released
 from targets import CPU
 
-pytestmark = pytest.mark.xfail(raises=NotImplementedError, reason="the GPU backends lack it", strict=False)
-
 SIZES = {"length": 37, "width": 21, "topics": 19, "attention_dim": 35}
 
 

@@ -15,10 +15,12 @@ from pathlib import Path
 import pybind11
 import pytest
 
+from children import child_environment
+
 pytestmark = pytest.mark.xdist_group("install")
 ROOT = Path(__file__).parents[2]
 # nvcc would multiply the build's time, and its absence is a case to test.
-INHERITED = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
+INHERITED = child_environment("PYTHONPATH")
 ENVIRONMENT = INHERITED | {
     "PATH": f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}",
     "CUDACXX": "/no/nvcc",

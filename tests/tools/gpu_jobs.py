@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from children import child_environment
+
 ROOT = Path(__file__).resolve().parents[2]
 GRACE_SECONDS = 4  # between asking a late job to stop, so that pytest sums up, and killing it
 PROGRAMS = os.pathsep.join(
@@ -38,19 +40,17 @@ class Outcome:
     seconds: float = 0
 
 
-def child_environment():
+def job_environment():
     search = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests" / "tools"), os.environ.get("PYTHONPATH")]))
     cache = {"TRITON_CACHE_DIR": str(ROOT / "build/triton-cache")}  # unless it is named, `torch.compile` moves it
-    # Nothing compiles under Triton's interpreter. A job that wants it says so.
-    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    return cache | inherited | {"PATH": PROGRAMS, "PYTHONPATH": search, "PYTHONUNBUFFERED": "1"}
+    return cache | child_environment(PATH=PROGRAMS, PYTHONPATH=search, PYTHONUNBUFFERED="1")
 
 
 def ask(*command, seconds=10):
     """What a short command prints, or why it prints nothing."""
     try:
         result = subprocess.run(
-            command, capture_output=True, text=True, timeout=seconds, env=child_environment(), cwd=ROOT
+            command, capture_output=True, text=True, timeout=seconds, env=job_environment(), cwd=ROOT
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return f"unknown ({type(error).__name__})"
@@ -86,7 +86,7 @@ def run_job(stage, job, folder, deadline):
     with open(path, "w") as log:
         for command in job.commands:
             try:
-                code = run_command(command, child_environment() | job.environment, log, deadline)
+                code = run_command(command, job_environment() | job.environment, log, deadline)
             except OSError as error:
                 print(error, file=log)
                 code = 1

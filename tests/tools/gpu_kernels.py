@@ -35,17 +35,27 @@ class Kernel(NamedTuple):
 
     module: str
     name: str
-    pointers: tuple  # for each None, or its dtype and whether it is aligned to 16 bytes
-    numbers: int  # how many
+    arguments: tuple  # each name, with None, a number, or a tensor's dtype and whether it is aligned to 16 bytes
     options: tuple  # the rest of `runtime.launch`'s arguments
 
 
 files = {}  # in the child: each kernel, and the first test file that launches it
 
 
-def note(kernel, programs, pointers, numbers, *options):
-    kinds = tuple(None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in pointers)
-    found = Kernel(kernel.fn.__module__, kernel.fn.__name__, kinds, len(numbers), options)
+def kind_of(argument):
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    return None if argument is None else 2
+
+
+def example_of(kind):
+    """On the meta device a tensor's address is its offset."""
+    return torch.empty(2, dtype=kind[0], device="meta")[0 if kind[1] else 1 :] if isinstance(kind, tuple) else kind
+
+
+def note(kernel, programs, *options, **arguments):
+    kinds = tuple((name, kind_of(argument)) for name, argument in arguments.items())
+    found = Kernel(kernel.fn.__module__, kernel.fn.__name__, kinds, options)
     files.setdefault(tuple(found), os.environ["PYTEST_CURRENT_TEST"].partition("::")[0])
 
 
@@ -84,13 +94,11 @@ def find(target, jobs, pytest_arguments):
 
 
 def compile_one(target, kernel):
-    """The CPU seconds that it takes, with ptxas's. On the meta device a tensor's address is its offset."""
+    """The CPU seconds that it takes, with ptxas's."""
     function = getattr(importlib.import_module(kernel.module), kernel.name)
     start = sum(os.times()[:4])
-    pointers = [
-        kind and torch.empty(2, dtype=kind[0], device="meta")[0 if kind[1] else 1 :] for kind in kernel.pointers
-    ]
-    launch = function, 1, tuple(pointers), (2,) * kernel.numbers, *kernel.options
+    arguments = {name: example_of(kind) for name, kind in kernel.arguments}
+    launch = triton_compile.Launch(arguments, function, 1, *kernel.options)
     triton_compile.compile_launch(triton_compile.Case(target), launch)
     return sum(os.times()[:4]) - start
 

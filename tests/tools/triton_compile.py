@@ -20,6 +20,7 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -29,7 +30,7 @@ from triton.runtime.jit import JITFunction
 
 from tae_fast.backends import triton as backend
 from tae_fast.backends import triton_runtime as runtime
-from tae_fast.backends.interface import Inputs, Needs, Upstream
+from tae_fast.backends.interface import Inputs, Needs, Upstream, accumulation_dtype
 from tae_fast.kernels.plan import TILES
 from tae_fast.tokens import Tokens
 
@@ -45,7 +46,8 @@ class Case:
     layout: str = "padded"  # or "packed" or "indexed"
     masked: bool = True  # for padded input
     positions: str = "int64"  # of the offsets and the index
-    needs: tuple[bool, ...] = (True,) * 6
+    biased: bool = False
+    needs: tuple[bool, ...] = (True,) * 6  # a bias always has its gradient
     upstream: tuple[str, ...] = ()  # what gets a gradient beside the output: "attention", "summary", "topic_vectors"
     batch: int = 40
     length: int = 500
@@ -72,7 +74,24 @@ class Case:
         gated, gate_dim = (self.width, self.topics) if self.feature_gate else (self.topics, max(1, self.topics // 2))
         gate_dim = self.gate_dim or gate_dim
         shapes = (self.topics, self.attention_dim), (*rows, self.width), rows, (gate_dim, gated), (gated, gate_dim)
-        return Inputs(tokens.values, *map(values.new_empty, shapes), tokens=tokens, feature_gate=self.feature_gate)
+        bias = values.new_empty(total, dtype=accumulation_dtype(dtype)) if self.biased else None
+        return Inputs(values, *map(values.new_empty, shapes), bias, tokens=tokens, feature_gate=self.feature_gate)
+
+
+class Launch(NamedTuple):
+    """The arguments of `runtime.launch`."""
+
+    arguments: dict
+    kernel: Any
+    programs: int
+    plan: Any
+    warps: int
+    stages: int = 1
+    registers: int | None = None
+
+    @property
+    def options(self):
+        return self[3:]
 
 
 class AbsentGPU:
@@ -111,11 +130,11 @@ def pretend(case):
 
 
 def launches_of(case):
-    """The arguments of `runtime.launch`, for each launch of the forward and of the backward."""
+    """Each `Launch` of the forward, and each of the backward."""
     inputs, launches = case.inputs(), []
     with (
         pretend(case),
-        mock.patch.object(runtime, "launch", lambda *launch: launches.append(launch)),
+        mock.patch.object(runtime, "launch", lambda *how, **arguments: launches.append(Launch(arguments, *how))),
     ):
         output, saved = backend.forward(inputs, any(case.needs))
         vectors = backend.topic_vectors(inputs.tokens, saved.attention) if "topic_vectors" in case.upstream else None
@@ -125,14 +144,14 @@ def launches_of(case):
                 backend.topic_vectors_backward(inputs.tokens, saved.attention, vectors, case.needs[0])
             attention = saved.attention if {"attention", "topic_vectors"} & set(case.upstream) else None
             upstream = Upstream(output, attention, saved.summary if "summary" in case.upstream else None)
-            backend.backward(inputs, saved, upstream, Needs(*case.needs))
-    assert all(0 < programs < 2**31 for _, programs, *_ in launches)
+            backend.backward(inputs, saved, upstream, Needs(*case.needs, case.biased))
+    assert all(0 < launch.programs < 2**31 for launch in launches)
     return launches[:forward], launches[forward:]
 
 
 def compile_launch(case, launch):
     with pretend(case) as compiled:
-        runtime.launch(*launch)
+        runtime.launch(*launch[1:], **launch.arguments)
     return compiled[0]
 
 
@@ -142,10 +161,9 @@ def distinct_launches(cases):
     for case in cases:
         forward, backward = launches_of(case)
         for launch in forward + backward:
-            kernel, _, pointers, numbers, *options = launch
-            dtypes = [None if tensor is None else tensor.dtype for tensor in pointers]
-            key = case.target, kernel.fn, *dtypes, *[number < 2**31 for number in numbers], *options
-            found[key] = case, launch
+            values = launch.arguments.values()
+            kinds = [value < 2**31 if isinstance(value, int) else getattr(value, "dtype", None) for value in values]
+            found[(case.target, launch.kernel.fn, *kinds, *launch.options)] = case, launch
     return list(found.values())
 
 
@@ -212,10 +230,10 @@ def tanh_costs(kernel, plan):
 
 
 def describe_launch(case, launch):
-    kernel, (_, _, _, _, plan, *_) = compile_launch(case, launch), launch
+    kernel = compile_launch(case, launch)
     scoring = "row_scores_kernel" if case.layout == "indexed" else "forward_kernel"
     if "ptx" in kernel.asm and not case.per_topic and kernel.name in (scoring, "shared_backward_kernel"):
-        return describe(kernel) | {"tanh": tanh_costs(kernel, plan)}
+        return describe(kernel) | {"tanh": tanh_costs(kernel, launch.plan)}
     return describe(kernel)
 
 
@@ -244,4 +262,4 @@ if __name__ == "__main__":
         if command == "warm":
             with multiprocessing.get_context("fork").Pool(int(*jobs)) as workers:  # so that they inherit `needed`
                 workers.map(_compile_one, range(len(needed)), chunksize=1)
-        print(len(needed), "kernels:", json.dumps(Counter(launch[0].__name__ for _, launch in needed)))
+        print(len(needed), "kernels:", json.dumps(Counter(launch.kernel.__name__ for _, launch in needed)))

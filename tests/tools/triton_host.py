@@ -5,7 +5,7 @@ TRITON_INTERPRET.
 
     python tests/tools/triton_host.py check   compares what reaches the driver with the launcher's arguments
     python tests/tools/triton_host.py time    prints the host's time for a step. Add the path of another environment's
-                                        Python to time the tae_fast installed there by turns with this one.
+                                              Python to time the tae_fast installed there by turns with this one.
     python tests/tools/triton_host.py first   prints the time of a first step at the paper's sizes, and what it compiled
 """
 
@@ -102,7 +102,7 @@ def every_launch() -> None:
         for batch, length, shift in (1, 1, 0), (16, 32, 0), (2, 300, 0), (2, 3, 1):
             hidden = memory[shift : shift + 4 * batch * length].view(batch, length, 4)
             step(model, hidden, mask=torch.ones(batch, length, dtype=torch.bool))
-    indexed = {"offsets": torch.tensor([0, 3]), "index": torch.tensor([0, 1, 0])}
+    indexed = {"offsets": torch.tensor([0, 3]), "index": torch.tensor([0, 1, 0]), "score_bias": memory[:3]}
     model.topic_vectors(memory[:8].view(2, 4), **indexed).sum().backward()
 
 
@@ -117,12 +117,14 @@ def check(stub: ctypes.CDLL, driver: Any) -> None:
         values = [int.from_bytes(ctypes.string_at(parameters[at], size), "little") for at, size in enumerate(sizes)]
         seen.append((function, ctypes.string_at(function).decode(), programs, threads, stream, values))
 
-    def checked(kernel: Any, programs: int, pointers: Any, numbers: Any, plan: Any, warps: int, *options: Any) -> None:
-        addresses = [tensor.data_ptr() for tensor in pointers if tensor is not None]
+    def checked(kernel: Any, programs: int, plan: Any, warps: int, *options: Any, **arguments: Any) -> None:
+        given = [arguments.get(name) for name in kernel.arg_names]
+        addresses = [tensor.data_ptr() for tensor in given if isinstance(tensor, torch.Tensor)]
+        numbers = [number for number in given if isinstance(number, int)]
         sizes[:] = [8] * len(addresses) + [4] * len(numbers)
         for remembers in True, False:
             with mock.patch.object(runtime, "REMEMBERS", remembers):
-                launch(kernel, programs, pointers, numbers, plan, warps, *options)
+                launch(kernel, programs, plan, warps, *options, **arguments)
         (picked, *by_binder), (function, *arrived) = seen.pop(), seen.pop()
         expected = [kernel.__name__, programs, 32 * warps, driver.get_current_stream(0), [*addresses, *numbers]]
         assert arrived == by_binder == expected and function == picked

@@ -33,7 +33,7 @@ def patch_once_a_launch(monkeypatch):
 @contextmanager
 def confined_to(tensors):
     """Refuses a load, store or atomic outside these tensors before it happens. Yields a list of the accesses' sizes."""
-    spans = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors if tensor is not None]
+    spans = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
     builder, accesses = interpreter.interpreter_builder, []
 
     def watching(name, place_of_pointers, place_of_mask):
