@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tae_fast.classify.data.vocabulary import FIRST_WORD
-from tae_fast.classify.settings import Settings, build
+from tae_fast.classify.networks.catalog import build
+from tae_fast.classify.settings import Settings
 from workloads import AUTHORS
 
 
@@ -46,15 +47,15 @@ VARIANTS = [Variant(architecture, fused) for architecture in ARCHITECTURES for f
 
 def contender(model: str, architecture: str, form: str) -> str:
     """Its name in the saved results. `form` is "fused" or the name of a plain form."""
-    settings = Settings(model)
+    settings = Settings(model=model)
     return f"{settings.title}, {architecture}, {form}" if settings.has_topics else settings.title
 
 
 def network(model: str, architecture: str, shape: Shape, backend: str = "auto") -> Any:
     built = build(
-        Settings(model, max_length=shape.length, **ARCHITECTURES[architecture]), TOKENS, shape.labels, backend
+        Settings(model=model, max_length=shape.length, **ARCHITECTURES[architecture]), TOKENS, shape.labels, backend
     )
-    built.embedding.requires_grad_(False)
+    built.embedding.requires_grad_(False).weight[FIRST_WORD:].normal_(std=0.1)
     return built
 
 

@@ -29,13 +29,13 @@ def plot(figures: Figures, path: Path) -> None:
         for axes, mode in zip(row, ("train", "test"), strict=True):
             for place, model in enumerate(MODELS):
                 variants = zip((-0.3, -0.1, 0.1, 0.3), VARIANTS, COLORS, strict=True)
-                has_topics = Settings(model).has_topics
+                has_topics = Settings(model=model).has_topics
                 for offset, variant, color in variants if has_topics else [(0.0, VARIANTS[0], "gray")]:
                     if seconds := figures.get(corpus, mode, model, variant):
                         label = str(variant) if has_topics else "baseline"
                         axes.barh(place + offset, 1e3 * seconds, 0.2, color=color, label=label)
             axes.set(title=f"{corpus}, {mode}", xlabel="ms for a batch", xscale="log", axisbelow=True)
-            axes.set_yticks(range(len(MODELS)), [Settings(model).title for model in MODELS])
+            axes.set_yticks(range(len(MODELS)), [Settings(model=model).title for model in MODELS])
             axes.grid(axis="x", which="both", alpha=0.3)
     grid[0, 0].invert_yaxis()
     legend = {bars.get_label(): bars for axes in grid.flat for bars in axes.containers}

@@ -76,16 +76,16 @@ def table(head: list[str], rows: Iterable[list[str]], words: int) -> str:
 def _rows() -> list[tuple[str, str, list[str]]]:
     """Each baseline once, and each TAE model in each architecture: the model, the architecture, the first cells."""
     return [
-        (model, architecture, [Settings(model).title, architecture if Settings(model).has_topics else ""])
+        (model, architecture, [Settings(model=model).title, architecture if Settings(model=model).has_topics else ""])
         for model in MODELS
-        for architecture in (ARCHITECTURES if Settings(model).has_topics else ["default"])
+        for architecture in (ARCHITECTURES if Settings(model=model).has_topics else ["default"])
     ]
 
 
 def _times(figures: Figures, corpus: str, counted: bool) -> str:
     def cell(mode: str, model: str, variant: Variant) -> str:
         seconds = figures.get(corpus, mode, model, variant)
-        if variant.fused and not Settings(model).has_topics:
+        if variant.fused and not Settings(model=model).has_topics:
             return ""
         return "not run" if seconds is None else f"{1e3 * seconds:,.{0 if seconds >= 0.1 else 1}f}"
 

@@ -14,12 +14,13 @@ import table6_plain
 import table6_tables
 from table6 import CORPORA, REAL_TEXT
 from tae_fast import backends, measure
-from tae_fast.classify.data.documents import Lists, pack
+from tae_fast.classify.data.documents import Documents
+from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import FIRST_WORD, Spellings
 from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.settings import Settings
-from tae_fast.classify.training.loop import SORTED_AT_ONCE, step
-from tae_fast.classify.training.optimizers import optimizers_for
+from tae_fast.classify.training.loop import SORTED_AT_ONCE
+from tae_fast.classify.training.recipes import Recipe
 
 LABELS_EACH = 10  # of a document
 
@@ -65,20 +66,21 @@ def real_batches(texts, size, length):
     return [documents[middle - size // 2 :][:size] for middle in middles]
 
 
-def prepared(documents, labels, device):
-    """The batch and the targets, as training hands them to a network."""
+def prepared(documents, labels):
+    """The batch and the targets, on the host, as training hands them to a network."""
     words = np.arange(Settings.vocabulary_size)
-    spellings = Spellings(np.arange(len(words) + 1), FIRST_WORD + words, np.ones(len(words), np.float32), words >= 0)
+    rows = FIRST_WORD + words
+    spellings = Spellings(np.arange(len(words) + 1), rows, np.ones(len(words), np.float32), words >= 0, rows)
     lists = Lists(torch.cat(documents).numpy() % len(words), np.cumsum([0, *map(len, documents)]))
     true = torch.cat([torch.randperm(labels)[:LABELS_EACH] for _ in documents])
     targets = Targets(torch.arange(len(documents)).repeat_interleave(LABELS_EACH), true)
-    return pack(lists, spellings).to(device), targets.to(device)
+    return Documents(lists, spellings).batch(np.arange(len(lists))), targets
 
 
 def networks(model, shape, device, sample):
     """The model's contenders by name. A TAE model's plain forms first show that they give the fused logits."""
-    if not Settings(model).has_topics:
-        yield Settings(model).title, table6.network(model, "default", shape).to(device)
+    if not Settings(model=model).has_topics:
+        yield Settings(model=model).title, table6.network(model, "default", shape).to(device)
         return
     for architecture in table6.ARCHITECTURES:
         # The backend is named, so that it cannot hand over to a slower one.
@@ -113,22 +115,25 @@ def test_table6(request, benchmark, printer, pytestconfig, device, corpus, famil
         documents = real_batches(request.getfixturevalue("texts"), size, shape.length)
     else:
         documents = [list(torch.randint(Settings.vocabulary_size, (size, shape.length)))]
-    batches = [prepared(each, shape.labels, device) for each in documents]
-    sample = prepared([torch.randint(9, (length,)) for length in (12, 5)], shape.labels, device)
+    batches = [prepared(each, shape.labels) for each in documents]
+    sample = prepared([torch.randint(9, (length,)) for length in (12, 5)], shape.labels)
 
     def run(network, optimizers, batches):
         for batch, targets in batches:
             with torch.autocast(device.type, dtype, enabled=dtype != weight_dtype):
-                if mode == "train":
-                    step(network, optimizers, batch, targets, 1 / (size * shape.labels))
-                else:
+                if mode == "test":
                     network.top(batch, 5)
+                    continue
+                loss = network.loss(batch, targets, 1 / (size * shape.labels))
+            loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
 
     calls = {}
     for model in table6.FAMILIES[family]:
         for name, network in list(networks(model, shape, device, sample[0])):
             network.to(weight_dtype).train(mode == "train")
-            call = partial(run, network, optimizers_for(network, Settings()) if mode == "train" else [])
+            call = partial(run, network, Recipe().optimizers(network, Settings()).each() if mode == "train" else [])
             call(batches if name.endswith("compiled") or device.type == "cuda" else [sample])  # the warm-up
             calls[name] = partial(call, batches)
     rounds = 1 if quick else table6.ROUNDS[device.type]

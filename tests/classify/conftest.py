@@ -5,7 +5,7 @@ import pytest
 
 from classify.paths import STORED, TINY
 from tae_fast.classify.cli.main import main
-from tae_fast.classify.training import plot
+from tae_fast.classify.storage import plot
 
 
 class Outcome(NamedTuple):
@@ -47,7 +47,7 @@ def stored(tmp_path):
 
 @pytest.fixture
 def no_plot(monkeypatch):
-    """Drawing would take most of the time, so the plot is the history's text."""
+    """The plot is the history's text, which is quicker to make."""
     monkeypatch.setattr(plot, "convergence", lambda title, run: repr(run.history).encode())
 
 

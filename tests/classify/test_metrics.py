@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tae_fast.classify.metrics import CUTOFFS, Propensity, Tally, best_threshold, measure
+from tae_fast.classify.calibration import Calibration
+from tae_fast.classify.metrics import CUTOFFS, Propensity, Tally, measure
 
 
 def test_a_worked_example():
@@ -71,6 +72,7 @@ def test_no_threshold_beats_the_tuned_one(sklearn, seed):
     draw = np.random.default_rng(seed)
     scores = draw.random((30, 6)).round(1)  # with many ties
     true = draw.random(scores.shape) < scores**2
-    tuned = best_threshold(names(true), names(np.ones_like(true)), scores.tolist())
+    (calibration := Calibration()).tune(scores, true, true.sum())
+    tuned = calibration.threshold
     f1 = [sklearn.f1_score(true, scores >= threshold, average="micro") for threshold in [tuned, *np.unique(scores)]]
     assert f1[0] == max(f1)

@@ -18,7 +18,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
 from tae_fast.classify import fit, load  # noqa: E402
-from tae_fast.classify.options import SETTINGS  # noqa: E402
+from tae_fast.classify.settings import OPTIONS  # noqa: E402
 from tae_fast.integrations.sklearn import TextClassifier  # noqa: E402
 
 SMALL = {"epochs": 3, "embedding_dim": 16, "topics": 2, "attention_dim": 4, "learning_rate": 0.05, "letter_runs": 0}
@@ -35,7 +35,7 @@ def small(**options):
 
 def test_its_parameters_are_the_options_of_fit():
     keywords = {name for name, each in inspect.signature(fit).parameters.items() if each.kind is each.KEYWORD_ONLY}
-    assert TextClassifier().get_params().keys() == (keywords | SETTINGS.keys()) - {"label_separator", "keep_label_case"}
+    assert TextClassifier().get_params().keys() == (keywords | OPTIONS.keys()) - {"label_separator", "keep_label_case"}
     assert repr(clone(TextClassifier(epochs=2))) == "TextClassifier(epochs=2)"
     with pytest.raises(TypeError, match=r"\['epoch'\].* epochs"):
         TextClassifier(epoch=2)

@@ -67,7 +67,7 @@ def test_a_threshold_passes_any_number_of_labels_unless_top_k_limits_them():
 
 def test_texts_that_are_already_split_stay_so():
     model = fit(["北京 大学", "北京 Node.js"] * 3, ["a", "b"] * 3, words="spaces", **SMALL)
-    assert set(model.classifier.vocabulary.words) == {"北京", "大学", "node.js"}
+    assert set(model.vocabulary.words) == {"北京", "大学", "node.js"}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,7 +25,8 @@ from tae_fast.classify.errors import SettingError
 from tae_fast.classify.networks import head
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.settings import MODELS
-from tae_fast.classify.training import distributed, loop, optimizers, plot, recipes
+from tae_fast.classify.storage import plot
+from tae_fast.classify.training import distributed, loop, optimizers, recipes
 
 # Of 71 training documents, batches of 35 are shared unevenly, and the last is too small to go round.
 SMALL = ["--device", "cpu", "--batch-size", "35", "--epochs", "2"]
@@ -51,7 +51,7 @@ def without_chance(case):
         for kind in nn.Dropout, Dropout:
             patch.setattr(kind, "forward", lambda self, input: input)
         # At its own epsilon, Adam turns the rounding error of a gradient near zero into a step.
-        patch.setattr(optimizers, "Adam", partial(torch.optim.Adam, eps=1e-4))
+        patch.setattr(optimizers, "EPSILON", 1e-4)
         if case == "sparse head":  # labels above a fixed chance have a gradient
             patch.setattr(recipes, "MANY_LABELS", 1)
             patch.setattr(head, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
@@ -77,8 +77,8 @@ def run_rank():
             patch.setenv("TORCHELASTIC_RESTART_COUNT", str(next(calls)))
             return join(device)
 
-        def watched_epoch(trainer):
-            result = epoch(trainer)
+        def watched_epoch(trainer, say=None):
+            result = epoch(trainer, say)
             seen.update(weights=trainer.network.state_dict(), draw=torch.rand(()))
             return result
 
@@ -143,7 +143,7 @@ def test_two_ranks_match_one_process(ranks, monkeypatch, case):
     with without_chance(case):
         assert train(f"{case}-alone", *CASES[case]) == 0
     together, alone = ranks / f"{case}-0", ranks / f"{case}-alone"
-    torch.testing.assert_close(tensors(together), tensors(alone), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(tensors(together), tensors(alone), rtol=2e-3, atol=1e-4)  # float16 tables
     losses = [
         [e["loss"] for e in json.loads((f / "model.json").read_bytes())["run"]["history"]] for f in (together, alone)
     ]
@@ -188,7 +188,7 @@ def test_mixed_precision_follows_float32(model, recipe):
     options = {"model": model, "recipe": recipe, "embedding_dim": 8, "max_length": 8, "batch_size": 24, "epochs": 1}
     for precision in "float32", "bfloat16":
         trained = fit(corpus.texts, corpus.labels, precision=precision, progress=False, **options)
-        assert {weight.dtype for weight in trained.classifier.network.state_dict().values()} == {torch.float32}
+        assert {weight.dtype for weight in trained.network.state_dict().values()} == {torch.float32}
         losses[precision] = trained.run.history[0]["loss"]
     assert losses["bfloat16"] != losses["float32"]
     assert losses["bfloat16"] == pytest.approx(losses["float32"], rel=0.05)

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from classify.paths import STORED, contents
-from tae_fast.classify import folder, keeping, load
-from tae_fast.classify.classifier import Classifier
+from tae_fast.classify import load
+from tae_fast.classify.storage import format as storage
+from tae_fast.classify.storage import writing
+from tae_fast.classify.training import fitting
 from tae_fast.classify.training.loop import Trainer
 
 
@@ -23,10 +25,10 @@ def history(path):
 def test_each_version_opens_predicts_and_resumes(cli, no_plot, tmp_path, version, corpus, words):
     """The stored files are never to be written again: a new version of the format gets files of its own."""
     stored = shutil.copytree(STORED / f"version-{version}", tmp_path / "stored")
-    model, classifier = load(stored, "cpu"), folder.load(stored)
+    model = load(stored, "cpu")
     assert model.threshold == json.loads((stored / "model.json").read_bytes()).get("threshold")
     for text, expected in json.loads((STORED / f"version-{version}-predictions.json").read_text("utf-8")).items():
-        for predictor in model, classifier, classifier.frozen():
+        for predictor in model, load(stored, "cpu").frozen():
             [prediction] = predictor.predict([text], 3)
             assert prediction.labels == list(expected)
             assert prediction.scores == pytest.approx(list(expected.values()), abs=1e-4)
@@ -35,7 +37,7 @@ def test_each_version_opens_predicts_and_resumes(cli, no_plot, tmp_path, version
     after = history(stored)
     assert after[:-1] == before
     assert after[-1]["loss"] < before[0]["loss"]
-    assert folder.load(stored).words("C++ but\u00adter") == words, "it keeps its word rules"
+    assert load(stored).vocabulary.split("C++ but\u00adter")[0] == words, "it keeps its word rules"
 
 
 def test_version_1_gets_a_threshold_from_resuming_and_keeps_its_weights(stored, cli, no_plot, tmp_path):
@@ -49,7 +51,7 @@ def test_version_1_gets_a_threshold_from_resuming_and_keeps_its_weights(stored, 
 
 def test_loading_leaves_the_random_state_alone(stored):
     before = torch.get_rng_state()
-    folder.load(stored)
+    load(stored)
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -64,12 +66,9 @@ def test_a_seed_repeats_and_a_resumed_run_equals_an_uninterrupted_one(train, cli
 
 
 def test_the_best_epoch_is_kept_while_training_goes_on_from_the_last(train, tmp_path, monkeypatch):
-    evaluate, scores = Classifier.evaluate, iter([0.9, 0.9, 0.5, 0.4, 0.9, 0.5, 0.4])
+    validate, scores = Trainer.validate, iter([0.9, 0.9, 0.5, 0.4, 0.9, 0.5, 0.4])
 
-    def scripted(self, corpus):
-        return {**evaluate(self, corpus), **({"nDCG@5": next(scores)} if len(corpus.texts) == 17 else {})}
-
-    monkeypatch.setattr(Classifier, "evaluate", scripted)
+    monkeypatch.setattr(Trainer, "validate", lambda self: {**validate(self), "nDCG@5": next(scores)})
     train(tmp_path / "first", "--epochs", 1)
     assert "model of epoch 1" in train(tmp_path / "whole", "--epochs", 3).err
     train(tmp_path / "parts", "--epochs", 2)
@@ -91,17 +90,18 @@ def test_a_kill_at_any_step_of_any_save_leaves_a_good_folder(train, stored, tmp_
 
         return call
 
+    monkeypatch.setattr(fitting, "SAVING_RATE", float("inf"))
     with monkeypatch.context() as patch:
         for owner, name in (os, "fsync"), (Path, "unlink"):
             patch.setattr(owner, name, watched(getattr(owner, name)))
         assert train(out, "--overwrite").status == 0
     seen = []
     for snapshot in snapshots:
-        if (snapshot / folder.MANIFEST).exists():
+        if (snapshot / storage.MANIFEST).exists():
             seen.append(len(history(snapshot)))
         else:
             seen.append(0)
-        if seen[-1] != 3 or (snapshot / folder.NEXT).exists():  # the stored model has had 3 epochs
+        if seen[-1] != 3 or (snapshot / storage.NEXT).exists():  # the stored model has had 3 epochs
             assert train(snapshot, "--resume").status == 0
             assert contents(snapshot) == contents(out)
     assert list(dict.fromkeys(seen)) == ([3, 2] if replacing else [0, 1, 2])
@@ -110,11 +110,11 @@ def test_a_kill_at_any_step_of_any_save_leaves_a_good_folder(train, stored, tmp_
 def interrupt(monkeypatch, epochs_done):
     epoch = Trainer.epoch
 
-    def stopped(self):
+    def stopped(self, say):
         if len(self.run.history) == epochs_done:
             monkeypatch.setattr(Trainer, "epoch", epoch)
             raise KeyboardInterrupt
-        return epoch(self)
+        return epoch(self, say)
 
     monkeypatch.setattr(Trainer, "epoch", stopped)
 
@@ -147,7 +147,7 @@ def test_resuming_is_not_advised_before_the_run_is_on_record(train, tmp_path, mo
 
 @pytest.mark.parametrize("step", ["tensor_name", "load_file"])
 def test_load_follows_a_save_that_removes_the_weights_it_was_about_to_read(train, stored, monkeypatch, step):
-    owner = folder if step == "tensor_name" else folder.safetensors.torch
+    owner = storage if step == "tensor_name" else storage.safetensors.torch
     original = getattr(owner, step)
 
     def after_a_save(*arguments):
@@ -191,7 +191,7 @@ def test_a_folder_of_the_user_s_is_left_untouched(train, tmp_path, name, option)
 
 
 def test_two_runs_cannot_share_a_folder(train, tmp_path):
-    with keeping.claim(tmp_path / "out", False):
+    with writing.claim(tmp_path / "out", False):
         assert train(tmp_path / "out").refused("another run")
 
 
@@ -227,7 +227,7 @@ def test_divergence_is_not_saved(train, stored):
     "pattern, damage, cause",
     [
         ("model.json", lambda content: content[:99], "not valid JSON"),
-        ("model.json", lambda content: content.replace(b'"version": 1', b'"version": 3'), "upgrade"),
+        ("model.json", lambda content: content.replace(b'"version": 1', b'"version": 99'), "upgrade"),
         ("model.json", lambda content: content.replace(b'"batch_size": 4', b'"batch_size": 0'), "batch_size"),
         ("model.json", lambda content: content.replace(b'"max_length": 500', b'"max_length": "9"'), "max_length"),
         ("model.json", lambda content: content.replace(b'"food"', b'"sport"'), "different strings"),

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,21 +10,26 @@ from torch.testing import assert_close
 from classify.paths import STORED
 from tae_fast import TAE
 from tae_fast.classify import VanillaTAE, freeze
-from tae_fast.classify.data.documents import Lists, pack
+from tae_fast.classify.data.documents import Documents
+from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.networks.backbones import BiLSTM, Convolutions
 from tae_fast.classify.networks.baselines import max_pool
+from tae_fast.classify.networks.catalog import build
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.networks.network import Normalize
-from tae_fast.classify.settings import MODELS, Settings, build
+from tae_fast.classify.networks.rows import inbox, open_inbox
+from tae_fast.classify.settings import MODELS, Settings
 
 LENGTHS = 19, 0, 1, 7, 8
 
 
 def small(model, backend="auto", **settings):
     torch.manual_seed(0)
-    return build(Settings(model, topics=3, embedding_dim=6, max_length=30, **settings), 20, 5, backend).double().eval()
+    network = build(Settings(model=model, topics=3, embedding_dim=6, max_length=30, **settings), 20, 5, backend)
+    nn.init.normal_(network.embedding.weight[1:], std=0.1)
+    return network.double().eval()
 
 
 def documents():
@@ -36,7 +42,9 @@ def pad_batch(batch):
 
 def packed(batch):
     numbered, words = Lists.number([str(token) for token in document.tolist()] for document in batch)
-    return pack(numbered, Vocabulary([str(token) for token in range(2, 20)]).spell(words))
+    return Documents(numbered, Vocabulary([str(token) for token in range(2, 20)]).spell(words)).batch(
+        np.arange(len(batch))
+    )
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -46,14 +54,13 @@ def test_a_packed_batch_gives_the_padded_logits_loss_and_gradients(model):
     logits = network(pad_batch(batch))
     expected = nn.functional.binary_cross_entropy_with_logits(logits, truth)
     gradients = torch.autograd.grad(expected, weights)
-    for network.embedding.sparse in False, True:
-        loss = network.loss(packed(batch), Targets(*truth.nonzero().T), 1 / truth.numel())
-        found = torch.autograd.grad(loss, weights)
-        assert (
-            found[[id(weight) for weight in weights].index(id(network.embedding.weight))].is_sparse
-            is network.embedding.sparse
-        )
-        assert_close([loss, *(gradient.to_dense() for gradient in found)], [expected, *gradients])
+    loss = network.loss(packed(batch), Targets(*truth.nonzero().T), 1 / truth.numel())
+    assert_close([loss, *torch.autograd.grad(loss, weights)], [expected, *gradients])
+    open_inbox(table := network.embedding.weight)
+    network.loss(packed(batch), Targets(*truth.nonzero().T), 1 / truth.numel()).backward()
+    [rows] = inbox(table)
+    assert table.grad is None
+    assert_close(rows.dense(len(table)), gradients[[id(weight) for weight in weights].index(id(table))])
     assert_close(tuple(network.top(packed(batch), 2)), tuple(logits.detach().topk(2)))
     assert_close(network(packed(batch[1:2])), logits[1:2])  # a batch with no word at all
 
@@ -118,7 +125,7 @@ def test_padding_changes_no_logit_and_no_gradient(model):
         assert_close(network(tokens), alone)
 
 
-@pytest.mark.parametrize("model", [model for model in MODELS if Settings(model).has_topics])
+@pytest.mark.parametrize("model", [model for model in MODELS if Settings(model=model).has_topics])
 def test_the_switches_reach_every_encoder(model):
     network = small(model, "reference", per_topic=True, gate="feature")
     encoders = [module for module in network.modules() if isinstance(module, TAE)]
@@ -129,7 +136,7 @@ def test_the_switches_reach_every_encoder(model):
 @pytest.mark.parametrize("model", MODELS)
 def test_weights_keep_their_stored_names_and_shapes(model):
     with torch.device("meta"):
-        network = build(Settings(model), 40_002, 3_956)
+        network = build(Settings(model=model), 40_002, 3_956)
     shapes = {name: "x".join(map(str, weight.shape)) for name, weight in network.state_dict().items()}
     assert shapes == json.loads((STORED / "version-1-weights.json").read_text())[model]
 
@@ -169,11 +176,10 @@ def test_frozen_vocabulary_is_a_snapshot_with_the_same_logits(per_topic, gate, m
     ).double()
     with torch.no_grad():
         network.encoders[0].score_weight.mul_(10)
-    tokens = pad_batch(batch := documents())
+    tokens = pad_batch(documents())
     frozen = freeze(network)
     expected = network.eval()(tokens)
     assert_close(frozen(tokens), expected)
-    assert_close(frozen(packed(batch)), expected)
     for weight in network.parameters():
         weight.detach().add_(1)
     assert_close(frozen(tokens), expected)

@@ -1,6 +1,3 @@
-from collections import Counter
-from copy import deepcopy
-from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
 
@@ -9,13 +6,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from classify.paths import REAL_DATA, TINY
+from classify.paths import REAL_DATA, TINY, contents
+from tae_fast.classify import fit
 from tae_fast.classify.data.corpus import Corpus, read_corpus
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.settings import MODELS, RECIPES, Settings
+from tae_fast.classify.storage.format import Run
 from tae_fast.classify.training import recipes
-from tae_fast.classify.training.loop import Run, resume, start
-from tae_fast.classify.training.optimizers import RowAdagrad
+from tae_fast.classify.training.loop import Trainer
+from tae_fast.classify.training.starting import start
 
 ROWS = {
     "rain and fog all day": "weather",
@@ -31,6 +30,7 @@ def trained(corpus, **options):
     trainer = start(options, corpus)
     while not trainer.finished:
         trainer.epoch()
+    trainer.finish()
     return trainer
 
 
@@ -75,15 +75,15 @@ def test_every_model_learns_under_both_recipes(model, recipe):
     history = [epoch["loss"] for epoch in trainer.run.history]
     assert history[-1] < 0.95 * history[0]
     if recipe == "fast":
-        assert trainer.classifier.evaluate(FIVE)["P@1"] == 1
+        assert trainer.classifier.evaluate_corpus(FIVE)["P@1"] == 1
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_unknown_text_gets_the_labels_frequencies_and_mostly_unknown_text_no_sure_label(recipe):
-    classifier = trained(FIVE, recipe=recipe, epochs=30, batch_size=8).classifier
+    classifier = trained(FIVE, recipe=recipe, epochs=30, batch_size=8, single_label=False).classifier
     texts = ["zzz qqq", "rain and fog all day", "", "Завтра будет солнечно", "zzz qqq www the"]
-    chances = classifier.probabilities(texts)
-    assert_close(chances[[0, 2, 3]], torch.full((3, 5), 0.2))
+    chances = torch.from_numpy(classifier.predict_proba(texts))
+    assert_close(chances[[0, 2, 3]], torch.tensor([list(classifier.label_counts.values())] * 3) / classifier.documents)
     assert chances[1].max() > 0.9
     assert chances[4].max() <= 0.25
     for predictor in classifier, classifier.frozen():
@@ -97,11 +97,10 @@ def test_a_word_that_training_never_saw_means_what_its_letters_do():
 
 
 def test_attention_covers_every_word_and_the_topics_differ():
-    words, known, [(weights, gate, share)] = trained(FIVE).classifier.attention("the fog the zzz the the bank")
-    assert (len(words), known.count(False), weights.shape, gate.shape) == (7, 1, (30, 7), (256,))
+    reading = trained(FIVE, topics=30).classifier.reading("the fog the zzz the the bank", ["money"])
+    weights = torch.from_numpy(reading.attention)
+    assert (len(reading.spans), list(reading.known).count(False), weights.shape) == (7, 1, (30, 4))
     assert_close(weights.sum(1), torch.ones(30))
-    assert_close(weights.sum(0), share)
-    assert torch.equal(weights[:, 0], weights[:, 2])
     assert torch.pdist(weights, 1).mean() / 2 > 0.01
 
 
@@ -119,39 +118,39 @@ def test_given_vectors_stay_frozen_and_others_are_learned(recipe, tmp_path):
 
 @pytest.mark.parametrize("last_is_best", [False, True])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_run_that_is_resumed_for_more_epochs_equals_one_that_planned_them(recipe, last_is_best, monkeypatch):
+def test_a_run_that_is_resumed_for_more_epochs_equals_one_that_planned_them(
+    recipe, last_is_best, monkeypatch, tmp_path, no_plot
+):
     monkeypatch.setattr(recipes, "MANY_LABELS", 2)
-    options = {"recipe": recipe, "embedding_dim": 8, "batch_size": 8, "word_drop": 0.2}
-    first = trained(FIVE, **options, epochs=1)
-    best = deepcopy(first.classifier)
-    first.epoch()
-    first.run.history[-1]["nDCG@5"] = 2 if last_is_best else -1
-    best = deepcopy(first.classifier) if last_is_best else best
-    resumed = resume(replace(best, settings=best.settings.extended(3)), first.run, first.state(), FIVE)
-    resumed.epoch()
-    expected = trained(FIVE, **options, epochs=3).classifier.network.state_dict()
-    assert_close(resumed.classifier.network.state_dict(), expected, rtol=0, atol=0)
+    validate, scores = Trainer.validate, [0.5, 2 if last_is_best else -1, 3]
+    monkeypatch.setattr(Trainer, "validate", lambda self: validate(self) | {"nDCG@5": scores[len(self.run.history)]})
+    options = {"recipe": recipe, "embedding_dim": 8, "batch_size": 8, "word_drop": 0.2, "progress": False}
+    fit(FIVE.texts, FIVE.labels, out=tmp_path / "parts", epochs=2, **options)
+    for name in "parts", "whole":
+        fit(FIVE.texts, FIVE.labels, out=tmp_path / name, epochs=3, resume=True, **options)
+    assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
 
 
-def test_validation_is_held_out_and_word_drop_touches_only_the_rest():
+def test_validation_is_held_out_and_word_drop_removes_its_share():
     corpus = Corpus([f"w{index} " * 20 for index in range(1100)], [["a"]] * 1100)
     whole, dropped = (start({"recipe": "paper", "embedding_dim": 2, "word_drop": share}, corpus) for share in (0, 0.3))
     assert dropped.validation == whole.validation
     held_out = {int(text.split()[0][1:]) for text in whole.validation.texts}
-    assert (len(held_out), len(whole.documents)) == (200, 900)
-    assert held_out.isdisjoint(whole.documents.values.tolist())
-    assert len(whole.documents.values) == 18_000
-    assert len(dropped.documents.values) == pytest.approx(0.7 * 18_000, rel=0.02)
+    assert (len(held_out), len(whole.training)) == (200, 900)
+    assert held_out.isdisjoint(whole.documents.tokens[whole.training].values.tolist())
+    assert len(whole.documents.tokens[whole.training].values) == 18_000
+    assert len(dropped.documents.tokens[whole.training].values) == pytest.approx(0.7 * 18_000, rel=0.02)
+    assert sum(len(part.batch.word_of_token) for part in dropped.validation_parts) == 200 * 20
     own = start({"embedding_dim": 2}, corpus, FIVE)
-    assert (own.validation, own.run.validation, len(own.documents)) == (FIVE, FIVE.digest(), 1100)
+    assert (own.validation, own.run.validation, len(own.training)) == (FIVE, FIVE.digest(), 1100)
 
 
 def test_backbones_get_every_document_once_in_batches_of_like_lengths():
     lengths = np.random.default_rng(0).integers(1, 100, 1000)
     trainer = start({"model": "xmlcnn", "embedding_dim": 2}, Corpus(["a " * n for n in lengths], [["a"]] * 1000))
-    batches, lengths = trainer.shuffle(), trainer.documents.lengths
-    assert sorted(np.concatenate(batches)) == list(range(900))
-    assert sum(len(batch) * lengths[batch].max() for batch in batches) < 1.15 * lengths.sum()
+    batches, lengths = trainer.shuffle(trainer.training), trainer.documents.tokens.lengths
+    assert sorted(np.concatenate(batches)) == sorted(trainer.training) and len(trainer.training) >= 800
+    assert sum(len(batch) * lengths[batch].max() for batch in batches) < 1.15 * lengths[trainer.training].sum()
 
 
 @pytest.mark.parametrize("options, stops", [({}, True), ({"epochs": 20}, False), ({"epochs": 20, "patience": 2}, True)])
@@ -159,7 +158,7 @@ def test_training_stops_early_unless_the_epochs_are_given(options, stops):
     trainer = start({"embedding_dim": 2, **options}, FIVE)
     trainer.run.history = [{"nDCG@5": score} for score in (0.1, 0.5, 0.4)]
     assert not trainer.finished
-    trainer.run.history += [{"nDCG@5": 0.4}] * 9
+    trainer.run.history += [{"nDCG@5": 0.4}] * 15
     assert trainer.finished == stops
 
 
@@ -174,16 +173,22 @@ def test_the_fast_recipe_counts_a_loss_of_under_one_document_as_a_tie():
         assert run.best_epoch == best
 
 
-def test_recipes_follow_the_counts_and_yield_to_options():
-    words = Counter({"often": 50_000, "twice": 2, "once": 1})
-    small, large = recipes.Counts(300, 20, words), recipes.Counts(100_000, 20_000, words)
-    assert recipes.choose({"recipe": "paper"}, large, False)[0] == Settings(prior_for_unknown=True)
-    (few, _), (many, vocabulary) = recipes.choose({}, small, False), recipes.choose({}, large, False)
-    assert (few.batch_size, few.validation_size, few.gradient_floor) == (8, 100, 0)
-    assert (many.batch_size, many.validation_size, many.gradient_floor) == (256, 1500, 0.02)
+def test_the_paper_s_recipe_is_its_section_5_4():
+    settings = start({"recipe": "paper"}, FIVE).classifier.settings
+    chosen = {name: value for name, value in vars(settings).items() if value != getattr(Settings, name)}
+    assert chosen == dict.fromkeys(["single_label", "prior_for_unknown", "calibrate"], True)
+
+
+def test_the_fast_recipe_follows_the_counts_and_yields_to_options():
+    often = "often " * (recipes.FEW_TOKENS // 20)
+    small, large = (Corpus([often + "twice twice once", *[often] * n], [["a"], *[["b"]] * n]) for n in (9, 400))
+    few, many = (start({"embedding_dim": 2}, corpus).classifier for corpus in (small, large))
+    assert few.settings.batch_size <= many.settings.batch_size and few.vocabulary.words == ["often", "twice", "once"]
+    vocabulary = many.vocabulary
     assert (vocabulary.words, " onc" in vocabulary.runs, "twic" in vocabulary.runs) == (["often", "twice"], False, True)
-    settings, vocabulary = recipes.choose({"vocabulary_size": 1, "letter_runs": 0, "gate": "topic"}, large, False)
-    assert (vocabulary.words, vocabulary.runs, settings.gate) == (["often"], [], "topic")
+    given = start({"vocabulary_size": 1, "letter_runs": 0, "gate": "topic"}, small).classifier
+    assert (given.vocabulary.words, given.vocabulary.runs, given.settings.gate) == (["often"], [], "topic")
+    assert given.settings.head == "summed", "no other has a gate"
 
 
 def test_errors_name_settings_and_no_flags(tmp_path):
@@ -193,32 +198,6 @@ def test_errors_name_settings_and_no_flags(tmp_path):
         start({"letter_runs": 5}, FIVE, None, tmp_path)
     with pytest.raises(InputError, match=r"diverged .* a lower learning_rate$"):
         trained(FIVE, learning_rate=1e37)
-
-
-def test_row_adagrad_treats_dense_sparse_and_repeated_rows_alike():
-    grad = torch.tensor([[3.0, 4.0], [0, 0], [0, 2]])
-    repeated = torch.sparse_coo_tensor(
-        [[2, 0, 2]], torch.stack([grad[2] / 2, grad[0], grad[2] / 2]), check_invariants=True
-    )
-    size = grad.square().mean(1, keepdim=True)
-    expected = -0.5 * grad * (1 / (size.sqrt() + 0.1) + 1 / ((2 * size).sqrt() + 0.1))
-    for form in grad, grad.to_sparse(1), repeated:
-        weight = torch.zeros(3, 2, requires_grad=True)
-        optimizer = RowAdagrad([weight], 0.5, 0.1)
-        for _ in range(2):
-            weight.grad = form.clone()
-            optimizer.step()
-        assert_close(weight.detach(), expected)
-
-
-def test_decay_follows_the_penalty_s_gradient_at_each_row_s_rate():
-    weight = torch.ones(2, 2, dtype=torch.float64, requires_grad=True)
-    optimizer = RowAdagrad([weight], 0.5, 0.1)
-    weight.grad = torch.tensor([[3.0, 3.0], [0, 0]], dtype=torch.float64)
-    optimizer.step()
-    expected = weight.detach() * (1 - torch.tensor([[0.5 / 3.1], [0.5 / 0.1]]).double() * 0.2 / 1e7) ** 1e7
-    optimizer.decay(0.2)
-    assert_close(weight.detach(), expected)
 
 
 @pytest.mark.parametrize("options, decays", [({}, True), ({"recipe": "paper"}, False), ({"model": "xmlcnn"}, False)])

@@ -1,17 +1,12 @@
 import numpy as np
 import pytest
 
-from tae_fast.classify.data.documents import Lists, pack
 from tae_fast.classify.data.vocabulary import FIRST_WORD, UNKNOWN, Vocabulary, count_runs
-
-
-def unpacked(lists):
-    return [part.tolist() for part in np.split(lists.values, lists.offsets[1:-1])]
 
 
 def spelled(vocabulary, words):
     names = [None] * FIRST_WORD + [word.upper() for word in vocabulary.words] + vocabulary.runs
-    starts, rows, weights, _ = vocabulary.spell(words)
+    starts, rows, weights, *_ = vocabulary.spell(words)
     parts = np.split(np.arange(len(rows)), starts[1:-1])
     return [{names[rows[place]]: weights[place] for place in part} for part in parts]
 
@@ -35,23 +30,3 @@ def test_a_word_is_its_row_and_its_runs_and_a_stranger_is_nothing():
 def test_without_runs_unknown_words_share_a_row():
     spellings = Vocabulary(["rain"]).spell(["brain", "rain"])
     assert (spellings.rows.tolist(), spellings.known.tolist()) == ([UNKNOWN, FIRST_WORD], [False, True])
-
-
-def test_lists_are_numbered_chosen_and_filtered():
-    lists, names = Lists.number([["b", "c", "b"], [], ["a", "d"]], ["a", "b"])
-    assert (unpacked(lists), names) == ([[1, 2, 1], [], [0, 3]], ["a", "b", "c", "d"])
-    assert unpacked(lists[np.array([2, 1, 0])]) == [[0, 3], [], [1, 2, 1]]
-    assert unpacked(lists.where(lists.values != 1)) == [[2], [], [0, 3]]
-
-
-def test_repeats_are_damped_and_leading_words_count_again():
-    lists, _ = Lists.number([["a", "b"] + ["c"] * 20, [], ["c", "a", "a"]])
-    assert unpacked(lists.damped(0)) == [[0, 1, 2, 2, 2, 2], [], [0, 0, 2]]
-    assert unpacked(lists.damped(1)) == [[0, 0, 1, 2, 2, 2, 2], [], [0, 0, 2, 2]]
-
-
-def test_a_batch_holds_each_of_its_words_once():
-    lists, words = Lists.number([["x"], ["b", "a", "b"], ["a"]])
-    batch = pack(lists[np.array([2, 1])], Vocabulary(["a", "b", "x"]).spell(words))
-    assert (len(batch.rows), batch.offsets.tolist(), batch.longest) == (2, [0, 1, 4], 3)
-    assert batch.rows[batch.word_of_token].tolist() == [2, 3, 2, 3]

@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from tae_fast.classify.networks import head as module
 from tae_fast.classify.networks.head import LabelHead, Targets
+from tae_fast.classify.networks.rows import inbox, open_inbox
 
 
 def problem(documents, width, labels, dtype):
@@ -17,7 +18,7 @@ def problem(documents, width, labels, dtype):
 
 def with_gradients(loss, head, features):
     gradients = torch.autograd.grad(3 * loss, [features, head.weight, head.bias])
-    return [loss.detach(), *(gradient.to_dense() for gradient in gradients)]
+    return [loss.detach(), *gradients]
 
 
 def plain(head, features, truth):
@@ -42,13 +43,15 @@ def test_the_loss_is_binary_cross_entropy(sizes, dtype, monkeypatch):
 
 def test_the_sampled_loss_is_sparse_and_unbiased():
     head, features, truth = problem(128, 64, 4500, torch.float32)  # two blocks
-    head.loss(features, Targets(*truth.nonzero().T), floor=0.05).backward()
-    assert head.weight.grad.is_sparse
     draws, exact = [ours(head, features, truth, 0.05) for _ in range(36)], plain(head, features, truth)
     assert draws[0][0].item() == pytest.approx(exact[0].item(), rel=0.02)
     for part in 1, 2, 3:  # noise without bias falls as the root of the draws
         samples = torch.stack([draw[part] for draw in draws])
         assert (samples.mean(0) - exact[part]).norm() < 0.25 * (samples[0] - exact[part]).norm()
+    open_inbox(head.weight)
+    head.loss(features, Targets(*truth.nonzero().T), floor=0.05).backward()
+    [gradient] = inbox(head.weight)
+    assert head.weight.grad is None and len(gradient.rows) < truth.numel() / 5
 
 
 def test_gradients_above_the_floor_are_exact(monkeypatch):
