@@ -27,6 +27,6 @@ def documents(path: Path, count: int, length: int) -> list[Tensor]:
     """Random training documents, cut at `length` words, which are numbered from 0 in the order of first use."""
     numbers: dict[str, int] = {}
     return [
-        torch.tensor([numbers.setdefault(word, len(numbers)) for word in split_words(text, length)])
+        torch.tensor([numbers.setdefault(word, len(numbers)) for word in split_words(text)[:length]])
         for text in random.Random(0).sample(_texts(path), count)
     ]

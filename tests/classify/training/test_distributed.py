@@ -1,4 +1,4 @@
-"""Training under torchrun, on two gloo ranks, and in mixed precision. Run as a script, this file is one rank."""
+"""Training under torchrun, on two gloo ranks. Run as a script, this file is one rank."""
 
 import gc
 import json
@@ -18,15 +18,13 @@ import torch
 from torch import nn
 
 from classify.paths import TINY
-from tae_fast.classify import fit
 from tae_fast.classify.cli.main import main
-from tae_fast.classify.data.corpus import read_corpus
 from tae_fast.classify.errors import SettingError
 from tae_fast.classify.networks import head
 from tae_fast.classify.networks.dropout import Dropout
-from tae_fast.classify.settings import MODELS
 from tae_fast.classify.storage import plot
 from tae_fast.classify.training import distributed, loop, optimizers, recipes
+from tae_fast.classify.training.shortlist import shortlisted
 
 # Of 71 training documents, batches of 35 are shared unevenly, and the last is too small to go round.
 SMALL = ["--device", "cpu", "--batch-size", "35", "--epochs", "2"]
@@ -35,6 +33,8 @@ CASES = {
     "fast": WORDS,
     "paper": [*WORDS, "--recipe", "paper"],
     "sparse head": WORDS,
+    "topic head": [*WORDS, "--head", "topic", "--topics", "3"],
+    "shortlist": [*WORDS, "--head", "topic", "--topics", "2", "--shortlist", "2"],
     "convolutions": [*WORDS, "--model", "tae-xmlcnn", "--topics", "2"],
     "encoder": ["--encoder", "encoder"],
 }
@@ -55,6 +55,9 @@ def without_chance(case):
         if case == "sparse head":  # labels above a fixed chance have a gradient
             patch.setattr(recipes, "MANY_LABELS", 1)
             patch.setattr(head, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
+        if case == "shortlist":  # all labels, by way of a list, since each rank draws its own
+            patch.setattr(head, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
+            patch.setattr(loop, "shortlisted", lambda *given: shortlisted(*given[:3], len(given[1]), given[4]))
         yield
 
 
@@ -95,8 +98,9 @@ def run_rank():
                 with without_chance(case):
                     assert train(f"{case}-{rank}", *options, data=data) == 0
         patch.setattr(plot, "convergence", lambda title, run: b"")
-        assert train("dropout", *WORDS) == 0
-        torch.save(seen, f"rank{rank}.pt")
+        for name, options in ("dropout", WORDS), ("drawn", CASES["shortlist"]):
+            assert train(name, *options) == 0
+            torch.save(seen, f"{name}{rank}.pt")
         assert train("mixed", *WORDS, "--precision", "bfloat16") == 0
         assert train("missing", data="no-such-file.csv") == (rank == "0")
         assert train("diverged", *WORDS, "--recipe", "paper", "--learning-rate", "1e30") == (rank == "0")
@@ -152,8 +156,9 @@ def test_two_ranks_match_one_process(ranks, monkeypatch, case):
 
 
 @on_two_ranks
-def test_ranks_draw_their_own_dropout_and_keep_the_same_weights(ranks):
-    first, second = (torch.load(ranks / f"rank{rank}.pt") for rank in range(2))
+@pytest.mark.parametrize("name", ["dropout", "drawn"])
+def test_ranks_draw_their_own_dropout_and_shortlist_and_keep_the_same_weights(ranks, name):
+    first, second = (torch.load(ranks / f"{name}{rank}.pt") for rank in range(2))
     assert first["draw"] != second["draw"]
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
 
@@ -180,18 +185,6 @@ def test_each_rank_takes_its_own_gpu(monkeypatch):
     assert distributed.own_device("cuda") == "cuda:3"
     with pytest.raises(SettingError, match="CUDA_VISIBLE_DEVICES"):
         distributed.own_device("cuda:0")
-
-
-@pytest.mark.parametrize("model, recipe", [*((model, "fast") for model in MODELS), ("vanilla", "paper")])
-def test_mixed_precision_follows_float32(model, recipe):
-    corpus, losses = read_corpus(TINY), {}
-    options = {"model": model, "recipe": recipe, "embedding_dim": 8, "max_length": 8, "batch_size": 24, "epochs": 1}
-    for precision in "float32", "bfloat16":
-        trained = fit(corpus.texts, corpus.labels, precision=precision, progress=False, **options)
-        assert {weight.dtype for weight in trained.network.state_dict().values()} == {torch.float32}
-        losses[precision] = trained.run.history[0]["loss"]
-    assert losses["bfloat16"] != losses["float32"]
-    assert losses["bfloat16"] == pytest.approx(losses["float32"], rel=0.05)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,156 @@
+"""Other devices and processors than the one at hand. Run as a script, this file trains on a claimed device."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from classify.paths import TINY
+from tae_fast.classify import devices, fit, load
+from tae_fast.classify.data.corpus import read_corpus
+from tae_fast.classify.networks import pretrained
+from tae_fast.classify.settings import MODELS
+from tae_fast.classify.training.loop import Trainer
+
+CORPUS = read_corpus(TINY)
+SMALL = {"embedding_dim": 8, "max_length": 4, "batch_size": 12}
+TOPICS = {**SMALL, "topics": 2, "attention_dim": 4}
+ENCODER = {"encoder": "encoder", "topics": 2, "attention_dim": 4, "batch_size": 12}
+CASES = {
+    "summed": {**TOPICS, "head": "summed", "shortlist": 2},
+    "topic": {**TOPICS, "head": "topic"},
+    "paper": {**TOPICS, "recipe": "paper"},
+    "paper, topic": {**TOPICS, "recipe": "paper", "head": "topic"},
+    **{model: {**(TOPICS if "tae" in model else SMALL), "model": model} for model in MODELS if model != "vanilla"},
+    "encoder": ENCODER,
+    "frozen encoder": {**ENCODER, "freeze_encoder": True},
+}
+on_the_claimed_device = pytest.mark.xdist_group("claimed device")
+
+
+def python(*arguments, cwd=None, **variables):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=environment | variables, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def whole_path(options, device):
+    """Trains, resumes, loads and predicts. Returns some scores."""
+    texts, labels = CORPUS.texts[::6], CORPUS.labels[::6]
+    with tempfile.TemporaryDirectory() as out:
+        fit(
+            texts,
+            labels,
+            out=out,
+            epochs=1,
+            validation=(texts, labels) if "model" in options else None,
+            device=device,
+            progress=False,
+            **options,
+        )
+        if "model" not in options:
+            fit(texts, labels, out=out, epochs=2, resume=True, device=device, progress=False)
+        model = load(out, device)
+    assert model.device.type == device
+    model.predict([texts[0]], evidence=model.settings.has_topics)
+    model.evaluate(texts, labels)
+    return model.predict_proba([*texts, ""])
+
+
+def on_claimed_device():
+    import claimed_device
+
+    claimed_device.register()
+    results, update, in_steps = {}, Trainer.update, []
+    pretrained.REMEMBERED_BYTES = 10_000  # some of the texts
+
+    def watched(trainer, chosen):
+        before = len(device.waits)
+        loss = update(trainer, chosen)
+        in_steps.extend(device.waits[before:])
+        return loss
+
+    Trainer.update = watched
+    with claimed_device.Device() as device:
+        ones = torch.ones(2, device=claimed_device.NAME)
+        ones.sum().item(), ones.nonzero(), ones.tolist(), ones[ones > 0], ones.unique(), torch.ones(2).to(ones.device)
+        with pytest.raises(RuntimeError, match="two devices"):
+            ones + torch.ones(2)
+        assert len(device.waits) == 6, "the stand-in notices each kind of wait"
+    for case, options in CASES.items():
+        if "encoder" not in case or Path("encoder").exists():
+            try:
+                with claimed_device.Device() as device:
+                    found, expected = (whole_path(options, name) for name in (claimed_device.NAME, "cpu"))
+                error = float(np.abs(found - expected).max())
+                results[case] = {"waits": sorted(set(in_steps)), "operations": device.operations, "error": error}
+            except Exception:
+                results[case] = {"failure": traceback.format_exc()}
+            in_steps.clear()
+    print(json.dumps(results))
+
+
+@pytest.fixture(scope="module")
+def claimed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("claimed")
+    if find_spec("transformers"):
+        from classify.test_encoders import save_encoder
+
+        save_encoder(folder / "encoder", attention_probs_dropout_prob=0.0)
+    return json.loads(python(__file__, cwd=folder, CUDA_VISIBLE_DEVICES=""))
+
+
+@on_the_claimed_device
+@pytest.mark.parametrize("case", CASES)
+def test_another_device_gives_the_cpu_s_model_and_no_step_waits_for_it(claimed, case):
+    if "encoder" in case:
+        pytest.importorskip("transformers")
+    result = claimed[case]
+    assert "failure" not in result, result["failure"]
+    assert result["operations"] > 100 and result["waits"] == []
+    assert result["error"] < 1e-2
+
+
+def test_seeding_one_gpu_leaves_the_others_alone(monkeypatch):
+    generators = [torch.Generator().manual_seed(1) for _ in range(3)]
+    monkeypatch.setattr(torch.cuda, "default_generators", generators)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: pytest.fail("every GPU was seeded"))
+    devices.seed(7, torch.device("cuda", 1))
+    assert [each.initial_seed() for each in (torch.default_generator, *generators)] == [7, 1, 7, 1]
+
+
+def one_epoch(model, recipe, precision):
+    options = {"model": model, "recipe": recipe, "embedding_dim": 8, "max_length": 8, "batch_size": 24, "epochs": 1}
+    validation = CORPUS.texts[:4], CORPUS.labels[:4]
+    return fit(CORPUS.texts, CORPUS.labels, validation=validation, precision=precision, progress=False, **options)
+
+
+@pytest.mark.parametrize("model, recipe", [*((model, "fast") for model in MODELS), ("vanilla", "paper")])
+def test_mixed_precision_follows_float32(model, recipe):
+    losses = {}
+    for precision in "float32", "bfloat16":
+        trained = one_epoch(model, recipe, precision)
+        assert {weight.dtype for weight in trained.network.state_dict().values()} == {torch.float32}
+        losses[precision] = trained.run.history[0]["loss"]
+    assert losses["bfloat16"] != losses["float32"]
+    assert losses["bfloat16"] == pytest.approx(losses["float32"], rel=0.05)
+
+
+def test_mixed_precision_needs_no_avx512():
+    program = "from classify.test_devices import *\nfor m in MODELS: print(one_epoch(m, 'fast', 'bfloat16').run.history[0]['loss'])"
+    losses = python("-c", program, ONEDNN_MAX_CPU_ISA="AVX2", CUDA_VISIBLE_DEVICES="").split()
+    assert len(losses) == len(MODELS) and all(0 < float(loss) < 1 for loss in losses)
+
+
+if __name__ == "__main__":
+    on_claimed_device()
