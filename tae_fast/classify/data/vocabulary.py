@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -25,9 +25,9 @@ def _runs(word: str) -> list[str]:
 
 def count_runs(word_counts: Mapping[str, int]) -> Counter[str]:
     counts: dict[str, int] = {}
-    for word, count in word_counts.items():
+    for word, times in word_counts.items():
         for run in _runs(word):
-            counts[run] = counts.get(run, 0) + count
+            counts[run] = counts.get(run, 0) + times
     return Counter(counts)
 
 
@@ -66,7 +66,7 @@ class Vocabulary:
         self.rules, self.limit = rules, limit
         self.tokens = dict(zip(words, range(FIRST_WORD, FIRST_WORD + len(words)), strict=True))
         self.rarity_of_row = np.array([max(rarities, default=1)] * FIRST_WORD + self.rarities, np.float32)
-        self._run_rows = dict(zip(runs, range(FIRST_WORD + len(words), len(self)), strict=False))
+        self._run_rows = dict(zip(runs, count(FIRST_WORD + len(words))))
         self._spelled: dict[str, bytes] = {}
 
     def __len__(self) -> int:
