@@ -227,8 +227,9 @@ class Classifier:
             found = [_passing(each, least) for each in self._ranked(documents, top_k or 16, None if top_k else least)]
         if not evidence:
             return found
-        pairs = zip(documents, found, strict=True)
-        return [Explained(*each, reasons.strongest(text, self.reading(text, each.labels))) for text, each in pairs]
+        readings = self._readings(documents, [each.labels for each in found])
+        answers = zip(found, map(reasons.strongest, documents, readings), strict=True)
+        return [Explained(*each, words) for each, words in answers]
 
     @torch.no_grad()
     def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
@@ -293,15 +294,21 @@ class Classifier:
             raise SettingError(message, "model")
         return self.network
 
+    def _readings(self, texts: list[str], labels: list[list[str]]) -> Iterator[reasons.Reading]:
+        columns = [[self.columns[label] for label in each] for each in labels]
+        return reasons.read(texts, columns, self._with_topics("evidence"), self.vocabulary, self.settings)
+
     def reading(self, text: str, labels: list[str]) -> reasons.Reading:
         """What each word of `text` adds to each of these labels, and each topic's attention to it."""
-        columns = [self.columns[label] for label in labels]
-        return reasons.read(text, columns, self._with_topics("evidence"), self.vocabulary, self.settings)
+        return next(self._readings([text], [labels]))
 
     def explain(self, text: str) -> str:
         """An HTML page that shades the words of `text` by what they add to a label, or by a topic's attention."""
         self._with_topics("explanation")
-        [(labels, scores)] = self.predict([text], 5)
+        [text] = as_texts([text])
+        [ranking] = self.predict([text], explain.MOST_LABELS)
+        count = max(explain.FEWEST_LABELS, len(_passing(ranking, self.threshold or 0.5).labels))
+        labels, scores = ranking.labels[:count], ranking.scores[:count]
         return explain.page(self.settings.title, text, labels, scores, self.reading(text, labels))
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tae_fast.classify.data.vocabulary import Spellings, Vocabulary
+from tae_fast.classify.data.vocabulary import LONGEST_WORD, Spellings, Vocabulary
+from tae_fast.classify.data.words import is_unspaced
 
 LETTERS_A_PIECE = 100  # at most, on average. A longer text is cut before the tokenizer reads it.
 
@@ -31,6 +32,7 @@ class Pieces(Vocabulary):
 
     def _encode(self, text: str) -> tuple[Any, int]:
         """What is read, and the whole text's count of pieces. Past the letters that are read, that is an estimate."""
+        text = text.strip()  # as training texts are; some tokenizers make a piece of white space
         start = text[: LETTERS_A_PIECE * self.limit].encode(errors="replace").decode()
         self.tokenizer.encode_special_tokens = True  # "[SEP]" in a document is text
         encoded = self.tokenizer.encode(start, add_special_tokens=False)
@@ -46,12 +48,14 @@ class Pieces(Vocabulary):
         return ([], 0) if self._special.issuperset(rows) else (list(map(self.tokenizer.id_to_token, rows)), count)
 
     def locate(self, text: str) -> list[tuple[int, int]]:
-        """A piece stands for its whole word, unless that is a run of a script without spaces. A marker is empty."""
-        encoded = self._encode(text)[0]
+        """A piece stands for its whole word, unless that is long or of a script without spaces. A marker is empty."""
+        encoded, skipped = self._encode(text)[0], len(text) - len(text.lstrip())
         spans = []
         for word, span in zip(encoded.word_ids, encoded.offsets, strict=True):
             start, end = span if word is None else encoded.word_to_chars(word)
-            start, end = span if end - start > 30 else (start, end)
+            if end - start > LONGEST_WORD or is_unspaced(text[skipped + start : skipped + end]):
+                start, end = span
+            start, end = skipped + start, skipped + end
             spans.append((end - len(text[start:end].lstrip()), end))
         return spans
 

@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
-from itertools import accumulate, chain, pairwise
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import accumulate, chain, pairwise, repeat
+from typing import Any
 
 import regex  # type: ignore[import-untyped]
 
@@ -30,6 +32,11 @@ _IS_UNSPACED = regex.compile(_UNSPACED).match
 _ASCII = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_+#" else 32 for byte in range(256)).lower()
 
 
+def is_unspaced(text: str) -> bool:
+    """Whether some of it is in a script that puts no space between words."""
+    return not text.isascii() and any(map(_IS_UNSPACED, text))
+
+
 def compose(text: str, form: str = "NFKC") -> str:
     """`unicodedata.normalize` in linear time."""
     return text if text.isascii() else unicodedata.normalize(form, _ENDLESS_MARKS.sub(r"\1", text))  # type: ignore[arg-type]
@@ -53,26 +60,50 @@ def _spans(normal: str, rules: str) -> list[tuple[int, int]]:
     return sorted(spans + [(first[0], second[1]) for first, second in pairwise(single) if first[1] == second[0]])
 
 
-class _Pieces(dict[str, tuple[str, ...]]):
-    """The words of a piece of text between spaces. Most pieces recur, and a look-up is far faster than the rules."""
+def _words_in(piece: str, rules: str) -> tuple[str, ...]:
+    if piece.isascii() and piece.isalnum():
+        return (piece.lower(),)
+    normal = normalize(piece, rules)
+    return tuple(normal[start:end] for start, end in _spans(normal, rules))
 
-    def __init__(self, rules: str) -> None:
-        self.rules = rules
 
-    def __missing__(self, piece: str) -> tuple[str, ...]:
-        if piece.isascii() and piece.isalnum():
-            words: tuple[str, ...] = (piece.lower(),)
-        else:
-            normal = normalize(piece, self.rules)
-            words = tuple(normal[start:end] for start, end in _spans(normal, self.rules))
+@lru_cache(1 << 15)
+def _bases(character: str, rules: str | None = None) -> int:
+    """How many characters other than marks it decomposes into, after `normalize` if there are rules."""
+    parts = unicodedata.normalize("NFD", normalize(character, rules) if rules else character)
+    return sum(not unicodedata.category(part).startswith("M") for part in parts)
+
+
+def _places_in(piece: str, rules: str) -> tuple[tuple[int, int], ...]:
+    """Normalising joins, splits and drops characters, but the count of bases before a word stays what it was."""
+    normal = normalize(piece, rules)
+    if piece.isascii():
+        return tuple(_spans(normal, rules))
+    written = list(accumulate(map(_bases, piece, repeat(rules)), initial=0))
+    read, places = list(accumulate(map(_bases, normal), initial=0)), []
+    for start, end in _spans(normal, rules):
+        last = max(bisect_left(written, read[end]), bisect_right(written, read[end]) - 1)  # with the marks that follow
+        places.append((min(bisect_right(written, read[start]), last) - 1, last))
+    return tuple(places)
+
+
+class _Pieces(dict[str, tuple[Any, ...]]):
+    """What `find` gives for a piece of text between spaces. Most pieces recur, and a look-up is far faster."""
+
+    def __init__(self, find: Callable[[str, str], tuple[Any, ...]], rules: str) -> None:
+        self.find, self.rules = find, rules
+
+    def __missing__(self, piece: str) -> tuple[Any, ...]:
+        found = self.find(piece, self.rules)
         if len(self) >= 1 << 17:
             self.clear()
         if len(piece) <= 32:
-            self[piece] = words
-        return words
+            self[piece] = found
+        return found
 
 
-_PIECES = {rules: _Pieces(rules) for rules in _WORDS}
+_PIECES = {rules: _Pieces(_words_in, rules) for rules in _WORDS}
+_PLACES = {rules: _Pieces(_places_in, rules) for rules in _WORDS}
 
 
 def _spaced(text: str, rules: str) -> str:
@@ -93,18 +124,8 @@ def split_words(text: str, rules: str = "standard") -> list[str]:
 
 def locate_words(text: str, rules: str = "standard") -> Iterator[tuple[int, int]]:
     """Where each word of `split_words` stands in `text`: from its first character to past its last."""
-    spaced = _spaced(text, rules)
-    quick = rules != "spaces" and spaced.isascii() and "+" not in spaced and "#" not in spaced
-    for found in re.finditer(r"\S+", spaced):
-        if quick or (found[0].isascii() and found[0].isalnum()):
-            yield found.span()
-            continue
-        # Normalising changes lengths, but a letter with its marks, or an emoji, stays one stretch.
-        letters, normal = regex.findall(r"\X", found[0]), normalize(found[0], rules)
-        written = list(accumulate(map(len, letters), initial=found.start()))
-        read = list(accumulate((len(normalize(letter, rules)) for letter in letters), initial=0))
-        for start, end in _spans(normal, rules):
-            if read[-1] == len(normal):
-                yield written[bisect_right(read, start) - 1], written[bisect_left(read, end)]
-            else:
-                yield found.span()
+    places = _PLACES[rules]
+    for piece in re.finditer(r"\S+", _spaced(text, rules)):
+        offset = piece.start()
+        for start, end in places[piece[0]]:
+            yield offset + start, offset + end

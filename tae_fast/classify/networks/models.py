@@ -4,6 +4,8 @@ Each maps tokens, [B, L], padded on the right with 0, or a `Batch`, to one logit
 `TAEClassifier`, and from there to `TAE`: `num_topics`, `per_topic`, `gate`, `backend` and the rest.
 """
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -79,27 +81,33 @@ class TAEClassifier(WordNetwork):
         return self.dropout(self.normalize(self._pooled(self.calls(documents))))
 
     @torch.no_grad()
-    def reasons(self, document: Batch, labels: Tensor) -> list[Reasons]:
-        """What each encoder makes of the T tokens of one document.
+    def reasons(self, documents: Batch, labels: list[list[int]]) -> Iterator[list[Reasons]]:
+        """For each document and some labels of its own, what each encoder makes of its T tokens.
 
         A logit is linear in the pooled states once the gate and the normalisation's scale are known. So the tokens'
         contributions, over all encoders, add up to the logit less a constant of the label.
         """
-        calls, head = self.calls(document), self.head
-        groups, readers = labels % head.groups, head.weight[labels]
-        if isinstance(self.normalize, Normalize):
-            readers = readers * self.normalize.scale(self._pooled(calls)).reshape(-1, 1)[groups]
-        found = []
-        slices = readers.split([states.shape[-1] for states, _ in calls], 1)
-        for encoder, (states, layout), reader in zip(self.encoders, calls, slices, strict=True):
-            assert isinstance(encoder, TAE)
-            weights, gate, share = encoder.attention(states, **layout)
-            weights, states = weights.reshape(encoder.num_topics, -1), states.flatten(0, -2)
-            if not self.reads_topics and encoder.gate == "feature":
-                reader = reader * gate
-            votes = (reader @ states.T)[:, layout.get("index", slice(None))]
-            found.append(Reasons(votes * (weights[groups] if self.reads_topics else share.flatten()), weights))
-        return found
+        encoders: Any = self.encoders
+        calls, head = self.calls(documents), self.head
+        attended = [each.attention(states, **layout) for each, (states, layout) in zip(encoders, calls, strict=True)]
+        for place, (first, last) in enumerate(pairwise(documents.offsets.tolist())):
+            asked = sent(torch.tensor(labels[place], dtype=torch.int64), head.weight.device)
+            readers = head.weight[asked].split([states.shape[-1] for states, _ in calls], 1)
+            found, pooled = [], []
+            for (states, layout), (weights, gate, share), reader in zip(calls, attended, readers, strict=True):
+                if "index" in layout:
+                    states = states.index_select(0, layout["index"][first:last])
+                    weights, share = weights[:, first:last], share[first:last]
+                else:
+                    length = last - first
+                    states, weights, share = states[place, :length], weights[place, :, :length], share[place, :length]
+                if not self.reads_topics and encoders[0].gate == "feature":
+                    states = states * gate[place]
+                shares = weights[asked % head.groups] if self.reads_topics else share[None]  # [labels or 1, T]
+                pooled.append(shares @ states)
+                found.append(Reasons(reader @ states.T * shares, weights))
+            scale = self.normalize.scale(torch.cat(pooled, 1)) if isinstance(self.normalize, Normalize) else 1
+            yield [Reasons(contributions * scale, weights) for contributions, weights in found]
 
 
 class VanillaTAE(TAEClassifier):
