@@ -28,7 +28,7 @@ from tae_fast.classify.training.shortlist import shortlisted
 
 SORTED_AT_ONCE = 16  # batches, where documents of like lengths go together
 RECENCY = 3  # snapshot n weighs in the average about as n ** (RECENCY - 1)
-DIVERGED = 3.0  # times the loss of knowing nothing
+DIVERGED = 10.0  # times the loss of knowing nothing. A rate that is merely high overshoots by less, and recovers.
 
 
 def seed(settings: Settings, epoch: int, device: torch.device) -> None:
@@ -161,10 +161,11 @@ class Trainer:
         self._remember_states(say)
         losses = torch.stack(list(shown(steps, title, total, say)))
         loss, first = self.learner.whole(torch.stack([losses.mean(), losses[0]]))
-        chances = self.classifier.frequencies
+        self._round_tables()
+        chances = self.classifier.frequencies.clamp(max=1 - 1 / (self.classifier.documents + 1))
         ignorant = (torch.special.entr(chances) + torch.special.entr(1 - chances)).mean().item()
         sums = torch.stack([weight.sum().float() for _, _, weight in self._weights()])
-        limit = DIVERGED * max(ignorant, self.run.history[0]["loss"] if self.run.history else first)
+        limit = max(DIVERGED * ignorant, 2 * (self.run.history[0]["loss"] if self.run.history else first))
         if not (loss <= limit < math.inf and sums.isfinite().all()):
             raise SettingError(f"training diverged {when}, which was not saved; try a lower {{}}", "learning_rate")
         return loss
@@ -186,7 +187,6 @@ class Trainer:
         number = len(self.run.history) + 1
         title = f"epoch {number}/{self.classifier.settings.epochs}"
         loss = self._learn(self.steps(), title, self.steps_per_epoch, say, f"in epoch {number}")
-        self._round_tables()
         self.run.history.append(
             {"steps": number * self.steps_per_epoch, "loss": loss, **self.learner.agree(self.validate)}
         )
@@ -230,7 +230,6 @@ class Trainer:
         batches = [batch for each in others for batch in self.shuffle(np.concatenate([held_out, each]))]
         steps = self._steps(batches, settings.final_passes, 0, others.size / len(self.training))
         self._learn(steps, "held-out documents", len(batches), say, "on the held-out documents")
-        self._round_tables()
 
     @property
     def learns_held_out(self) -> bool:
