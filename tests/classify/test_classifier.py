@@ -1,11 +1,17 @@
+import os
+import pickle
+import random
+import warnings
+
 import numpy as np
 import pytest
 import torch
 
-from classify.paths import TINY, contents
+from classify.paths import TINY, contents, python
 from tae_fast.classify import fit, load
 from tae_fast.classify.data.corpus import read_corpus
-from tae_fast.classify.errors import InputError
+from tae_fast.classify.errors import InputError, TextsCut
+from tae_fast.classify.networks import head
 
 SMALL = {"topics": 2, "embedding_dim": 8, "epochs": 2, "device": "cpu", "progress": False}
 TRAIN, TEST = (read_corpus(TINY, split) for split in ("train", "test"))
@@ -19,7 +25,7 @@ def model():
 def test_fit_gives_the_command_line_s_model(train, tmp_path):
     pandas = pytest.importorskip("pandas")
     table = pandas.read_csv(TINY / "train.csv").set_index("id")
-    train(tmp_path / "command")
+    train(tmp_path / "command", data=TINY / "train.csv")
     before = torch.get_rng_state()
     fit(table.text, table.labels, out=tmp_path / "python", **SMALL)
     assert torch.equal(torch.get_rng_state(), before)
@@ -88,3 +94,107 @@ def test_texts_that_are_already_split_stay_so():
 def test_bad_arguments_are_named_without_flags(texts, labels, keywords, error, message):
     with pytest.raises(error, match=message):
         fit(texts, labels, **{**SMALL, **keywords})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"head": "summed"}, {"head": "topic"}, {"recipe": "paper"}, {"model": "xmlcnn", "topics": None}],
+    ids=str,
+)
+def test_what_fit_returns_is_what_loads_and_what_a_pickle_holds(options, tmp_path, no_plot):
+    model = fit(TRAIN.texts, TRAIN.labels, out=tmp_path, **SMALL | {"epochs": 1} | options)
+    for other in load(tmp_path, "cpu"), pickle.loads(pickle.dumps(model)):
+        np.testing.assert_array_equal(other.predict_proba(TEST.texts), model.predict_proba(TEST.texts))
+        assert other.calibration == model.calibration
+    [path] = tmp_path.glob("weights-*")
+    stored = pytest.importorskip("safetensors.torch").load_file(path)
+    assert stored["embedding.weight"].dtype == (torch.float32 if "recipe" in options else torch.float16)
+
+
+@pytest.mark.parametrize("kind", ["summed", "topic"])
+def test_one_text_gets_the_exact_model_s_labels_from_the_search(kind, monkeypatch):
+    monkeypatch.setattr(head, "SEARCHED_WEIGHTS", 1)
+    calls, search = [], head.native.search
+    monkeypatch.setattr(head.native, "search", lambda **given: calls.append(1) or search(**given))
+    model = fit(TRAIN.texts, TRAIN.labels, validation=(TEST.texts[:1], TEST.labels[:1]), head=kind, **SMALL)
+    assert not calls, "weights that still change are not rounded"
+    for text, scores in zip(TEST.texts, model.predict_proba(TEST.texts), strict=True):
+        [found], best = model.predict([text], 3), np.argsort(-scores)[:3]
+        assert found.labels == model.names[best].tolist() and found.scores == pytest.approx(scores[best], abs=1e-5)
+    assert len(calls) == len(TEST.texts)
+
+
+def test_the_end_of_a_long_text_is_read():
+    draw, ends = random.Random(0), ["rain fog", "goal final", "shares bank"] * 20
+    texts = [" ".join(draw.choices(["of", "on", "to", "near"], k=600)) + " " + end for end in ends]
+    model = fit(texts[:48], ends[:48], label_separator="none", embedding_dim=32, epochs=8, progress=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert [labels[0] for labels, _ in model.predict(texts[48:])] == ends[48:]
+
+
+def test_a_text_of_a_million_words_costs_its_distinct_words_and_leaves_its_batch_alone(model):
+    texts = [TEST.texts[0], "the goal " * 500_000 + "rain", TEST.texts[1]]
+    parts = list(model.parts(texts))
+    assert max(part.batch.longest for part in parts) < 50
+    scores = model.predict_proba(texts)
+    np.testing.assert_allclose(scores[::2], model.predict_proba(texts[::2]), atol=1e-6)
+    assert model.labels[scores[1].argmax()] == "sport"
+    trained = fit([*TRAIN.texts, texts[1]], [*TRAIN.labels, ["sport"]], **SMALL | {"epochs": 1})
+    assert trained.run.history[0]["loss"] < 1
+
+
+def test_a_model_that_cuts_texts_warns_once_and_goes_on_counting(stored):
+    model = load(stored, "cpu")
+    with pytest.warns(TextsCut, match="first 500 words of a text: 1 of 2 texts are longer, and lose 50%") as caught:
+        first = model.predict(["rain " * 500 + "goal " * 500, "rain " * 500])
+        model.predict_proba(["goal " * 501])
+    assert [warning.filename for warning in caught] == [__file__]
+    assert first[0].scores == pytest.approx(first[1].scores)
+    assert (model.cuts.texts, model.cuts.cut, model.cuts.unread) == (3, 2, 501)
+
+
+def test_pairs_of_characters_tell_chinese_words_apart():
+    model = fit(["上海", "海上"] * 20, ["city", "sea"] * 20, words="pairs", **SMALL | {"epochs": 6})
+    assert [labels for labels, _ in model.predict(["上海", "海上"])] == [["city"], ["sea"]]
+
+
+def test_one_label_each_gives_scores_that_sum_to_1():
+    texts, labels = ["rain", "sun", "snow"] * 20, ["wet", "dry", "cold"] * 20
+    model, asked = fit(texts, labels, **SMALL | {"epochs": 6}), ["rain", "snow", "", "zzz", "zzz qqq www sun"]
+    scores = model.predict_proba(asked)
+    np.testing.assert_allclose(scores.sum(1), 1, rtol=1e-6)
+    assert [answer.scores for answer in model.predict(asked)] == scores.max(1, keepdims=True).tolist()
+    assert len(model.predict(["rain"], 2)[0].labels) == 2
+    report = model.evaluate(["rain", "sun", "snow", "snow"], ["wet", "dry", "wet", "wet"])
+    assert report["accuracy"] == report["micro-F1"] == 0.5
+    assert report["confusions"] == [{"true": "wet", "predicted": "cold", "count": 2}]
+    assert len(fit(texts, labels, single_label=False, **SMALL).predict(["rain"])[0].labels) == 3
+    with pytest.raises(InputError, match="single_label needs exactly one"):
+        fit(TRAIN.texts, TRAIN.labels, single_label=True, **SMALL)
+
+
+SERVER = """import os, signal, sys, torch
+torch.set_num_threads(2)
+from tae_fast.classify.cli.main import main
+from tae_fast.classify import load
+folder, file = sys.argv[1:]
+texts = open(file).read().splitlines() * 20
+model = load(folder, "cpu")
+for parent in "has loaded", "has predicted":
+    if not os.fork():
+        signal.alarm(60), model.predict(texts), model.predict(texts[:1]), os._exit(0)
+    assert os.wait()[1] == 0, f"the child hung, of a parent that {parent}"
+    model.predict(texts), model.predict(texts[:1])
+assert main(["predict", folder, file, "--device", "cpu"]) == 0
+print(*sys.modules)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform cannot fork")
+def test_a_server_may_fork_and_imports_no_training_code(tmp_path, no_plot):
+    fit(TRAIN.texts, TRAIN.labels, out=tmp_path, **SMALL | {"epochs": 1, "embedding_dim": 256})  # enough for threads
+    printed = python("-c", SERVER, tmp_path, TINY / "train_raw_texts.txt", OMP_NUM_THREADS="2", CUDA_VISIBLE_DEVICES="")
+    modules = printed.splitlines()[-1].split()
+    assert "tae_fast.classify.classifier" in modules
+    assert not [name for name in modules if name.startswith(("tae_fast.classify.training", "torch._dynamo"))]

@@ -1,9 +1,6 @@
 """Other devices and processors than the one at hand. Run as a script, this file trains on a claimed device."""
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import traceback
 from importlib.util import find_spec
@@ -13,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from classify.paths import TINY
+from classify.paths import TINY, python
 from tae_fast.classify import devices, fit, load
 from tae_fast.classify.data.corpus import read_corpus
 from tae_fast.classify.networks import pretrained
@@ -34,14 +31,6 @@ CASES = {
     "frozen encoder": {**ENCODER, "freeze_encoder": True},
 }
 on_the_claimed_device = pytest.mark.xdist_group("claimed device")
-
-
-def python(*arguments, cwd=None, **variables):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=environment | variables, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def whole_path(options, device):
@@ -147,7 +136,9 @@ def test_mixed_precision_follows_float32(model, recipe):
 
 
 def test_mixed_precision_needs_no_avx512():
-    program = "from classify.test_devices import *\nfor m in MODELS: print(one_epoch(m, 'fast', 'bfloat16').run.history[0]['loss'])"
+    program = """from classify.test_devices import MODELS, one_epoch
+for model in MODELS:
+    print(one_epoch(model, "fast", "bfloat16").run.history[0]["loss"])"""
     losses = python("-c", program, ONEDNN_MAX_CPU_ISA="AVX2", CUDA_VISIBLE_DEVICES="").split()
     assert len(losses) == len(MODELS) and all(0 < float(loss) < 1 for loss in losses)
 

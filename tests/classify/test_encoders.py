@@ -14,6 +14,7 @@ from integrations.conftest import mini_lm  # noqa: F401
 from tae_fast.classify import encoders, fit, load
 from tae_fast.classify.data.corpus import read_corpus
 from tae_fast.classify.errors import TextsCut
+from tae_fast.classify.networks import pretrained
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -125,7 +126,7 @@ def test_a_text_scores_the_same_in_any_batch(encoder):
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["--freeze-encoder"], ["--recipe", "paper", "--precision", "bfloat16"]], ids=str
+    "options", [[], ["--freeze-encoder", "--head", "topic"], ["--recipe", "paper", "--precision", "bfloat16"]], ids=str
 )
 def test_every_command_works_once_the_encoder_is_gone(train, cli, tmp_path, encoder, offline, options):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
@@ -217,3 +218,52 @@ def test_a_pretrained_encoder_learns_and_knows_words_that_training_never_saw(min
     unseen = {"typhoon hurricane monsoon": "weather", "basketball quarterback playoffs": "sport"}
     assert not any(word in text.lower() for text in CORPUS.texts for word in " ".join(unseen).split())
     assert [labels[0] for labels, _ in model.predict(list(unseen))] == list(unseen.values())
+
+
+def test_the_topic_head_reads_the_librarys_states(encoder):
+    model = quickly(encoder, freeze_encoder=True, head="topic", topics=4)  # for 6 labels
+    network, [part] = model.network, model.parts(TEXTS[:1])
+    vectors = network.encoders[0].topic_vectors(library_states(encoder, TEXTS[:1])[None])
+    features = network.normalize(vectors)[0, torch.arange(6) % 4]
+    torch.testing.assert_close(network(part.batch)[0], (features * network.head.weight).sum(1) + network.head.bias)
+
+
+def test_a_frozen_encoder_encodes_each_text_once_within_its_limit(encoder, monkeypatch):
+    encoded, sizes, forward, add = [], [], pretrained.Encoder.forward, pretrained.Memory.add
+
+    def counted(self, vectors, real):
+        encoded.append(len(real))
+        return forward(self, vectors, real)
+
+    def measured(self, *arguments):
+        added = add(self, *arguments)
+        sizes.append(sum(states.untyped_storage().nbytes() for states in self.values()))
+        return added
+
+    monkeypatch.setattr(pretrained.Encoder, "forward", counted)
+    monkeypatch.setattr(pretrained.Memory, "add", measured)
+    counts, scores = [], []
+    for limit in 1 << 30, 40_000, 0:
+        monkeypatch.setattr(pretrained, "REMEMBERED_BYTES", limit)
+        encoded.clear(), sizes.clear()
+        model = fit(
+            CORPUS.texts, CORPUS.labels, encoder=encoder, freeze_encoder=True, epochs=2, batch_size=16, progress=False
+        )
+        assert max(sizes) <= limit and model.network.memory is None
+        counts.append(sum(encoded))
+        scores.append(model.predict_proba(TEXTS))
+    assert len(CORPUS.texts) == counts[0] < counts[1] < counts[2]
+    np.testing.assert_allclose(scores[1:], [scores[0]] * 2, atol=1e-4)
+
+
+def test_no_kernel_is_fetched_from_the_hub(encoder, tmp_path, no_plot, monkeypatch):
+    hub = pytest.importorskip("transformers.integrations.hub_kernels")
+    if not hasattr(hub, "_kernels_kernelize"):
+        pytest.skip("this transformers fetches no kernels, or lacks the `kernels` package")
+    calls = []
+    monkeypatch.setattr(hub, "_kernels_kernelize", lambda *arguments, **keywords: calls.append(keywords))
+    quickly(encoder, out=tmp_path / "model").predict(TEXTS)
+    load(tmp_path / "model", "cpu").predict(TEXTS)
+    assert not calls
+    transformers.AutoModel.from_pretrained(encoder, use_kernels=True)
+    assert calls, "that is the function which would fetch them"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tae_fast.classify.calibration import Calibration
-from tae_fast.classify.metrics import CUTOFFS, Propensity, Tally, measure
+from tae_fast.classify.metrics import CUTOFFS, Propensity, Tally, calibration_error, confusions, measure
 
 
 def test_a_worked_example():
@@ -76,3 +76,15 @@ def test_no_threshold_beats_the_tuned_one(sklearn, seed):
     tuned = calibration.threshold
     f1 = [sklearn.f1_score(true, scores >= threshold, average="micro") for threshold in [tuned, *np.unique(scores)]]
     assert f1[0] == max(f1)
+
+
+def test_calibration_error_weighs_each_bin_s_gap_by_its_size():
+    truth, rankings = [["a"], ["b"], []], [["a", "b", "c"]] * 3
+    scores = [[1.0, 0.12, 0.1], [0.9, 0.18, 0.1], [0.55, 0.0, 0.0]]
+    gaps = abs(1.9 - 1) + abs(0.3 - 1) + 0.55  # in the bins from 0.9, from 0.1 and from 0.5
+    assert calibration_error(truth, rankings, scores, 2) == pytest.approx(gaps / 6)
+
+
+def test_the_commonest_confusion_comes_first():
+    found = confusions([["a"], ["b"], ["b"], ["c"], []], [["c", "a"], ["a"], ["a"], ["c"], ["a"]])
+    assert found == [{"true": "b", "predicted": "a", "count": 2}, {"true": "a", "predicted": "c", "count": 1}]

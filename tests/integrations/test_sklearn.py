@@ -66,6 +66,18 @@ def test_one_label_each_comes_back_with_its_own_type(y):
     assert classifier.predict([]).shape == (0,)
 
 
+def test_one_label_each_has_the_model_s_own_scores():
+    classifier = small().fit(PLAIN, ["weather", "sport", "money"] * 16)
+    model = classifier.model_
+    assert model.single_label and classifier.classes_.tolist() == model.labels
+    np.testing.assert_allclose(classifier.predict_proba(WORDS), model.predict_proba(WORDS), atol=1e-6)
+
+
+def test_lists_that_hold_one_label_each_come_back_so():
+    y = [["weather"], ["sport"], ["money"]] * 16
+    assert small().fit(PLAIN, y).predict(WORDS) == y[:3]
+
+
 def test_no_label_is_split_folded_or_merged():
     labels = ["a|b", "a, b", "a", "A", " a", "a b", "a  b", "a\tb", "a\u200b", "", "é", "e\u0301", "2", "2.0", "02"]
     labels += ["'2.0'", "\uff12", "[a]", "['a']", "__label__a", "nan", "250.10", "250.1", "a\ufe0f", "+2", "2e0"]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from classify.paths import ROOT, TINY, contents
+from classify.paths import ROOT, TINY, contents, python
 from tae_fast.classify import VanillaTAE, load
 from tae_fast.classify.storage import disk
 from tae_fast.classify.training.loop import Trainer
@@ -18,7 +18,7 @@ from tae_fast.classify.training.loop import Trainer
 
 def test_from_raw_text_to_labels(cli, tmp_path):
     out = tmp_path / "model"
-    trained = cli("train", TINY, "--out", out, "--epochs", 20, "--topics", 4, "--learning-rate", 0.01)
+    trained = cli("train", TINY, "--out", out, "--epochs", 20, "--topics", 4, "--batch-size", 16)
     assert "epoch 20/20: loss" in trained.err
     assert Image.open(out / "convergence.png").entropy() > 0
     assert cli("evaluate", out, TINY).out == trained.out
@@ -68,6 +68,11 @@ def test_predict_answers_before_the_next_line_comes_and_survives_a_closed_pipe(s
             process.kill()
 
 
+def but_for_the_label_rule(folder):
+    files = contents(folder)
+    return files | {"model.json": json.loads(files["model.json"]) | {"label_rule": None}}
+
+
 def test_the_same_documents_give_the_same_model_in_every_format(train, corpus, tmp_path):
     with (corpus / "train.csv").open() as table:
         rows = [(row["text"], row["labels"].split("|")) for row in csv.DictReader(table)]
@@ -88,7 +93,7 @@ def test_the_same_documents_give_the_same_model_in_every_format(train, corpus, t
         ("a.txt", "--format", "fasttext"),
     ]:
         assert train(tmp_path / name, *options, "--test", corpus, data=corpus / name).out == expected.out != ""
-        assert contents(tmp_path / name) == contents(tmp_path / "folder")
+        assert but_for_the_label_rule(tmp_path / name) == but_for_the_label_rule(tmp_path / "folder")
     assert train(tmp_path / "out", data=corpus / "a.jsonl").refused("line 1", "--text-column")
 
 
@@ -114,6 +119,7 @@ def test_predict_gives_an_answer_to_each_record_with_its_id(cli, stored, corpus,
 
 def test_predict_writes_a_table_that_holds_no_formula(train, cli, corpus, tmp_path):
     (corpus / "train_labels.txt").write_text("=1+1\n" * 87 + "\n")
+    (corpus / "test_labels.txt").write_text("=1+1\n" * 24)
     train(model := tmp_path / "model", "--epochs", 1)
     records = [("0042", 'a "b"\n雪'), ("-7", "=SUM(A1)"), (" @x", "a;+b")]
     source, out = tmp_path / "in.jsonl", tmp_path / "out.csv"
@@ -211,3 +217,53 @@ def test_missing_files_get_one_line_before_any_training(train, cli, corpus, stor
 def test_a_missing_extra_is_named(cli, stored, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     assert cli("predict", stored).refused("`classify` extra", "pip install safetensors")
+
+
+def test_help_needs_no_extra():
+    program = """import sys
+sys.modules.update(dict.fromkeys(["filelock", "PIL", "regex", "safetensors", "tqdm"]))
+from tae_fast.classify.cli.main import main
+assert [main([*command, "--help"]) for command in ([], ["train"], ["predict"])] == [0, 0, 0]"""
+    printed = python("-c", program)
+    assert "--learning-rate" in printed and "--threshold" in printed
+
+
+def test_every_command_says_once_how_much_was_cut(train, cli, tmp_path):
+    (texts := tmp_path / "texts.txt").write_text("rain\n" + "rain and fog again\n" * 2)
+    assert "reads the first" not in train(tmp_path / "whole").err + cli("predict", tmp_path / "whole", texts).err
+    messages = train(tmp_path / "cut", "--max-length", 3).err
+    assert "88 of 88 texts are longer" in messages and "24 of 24 texts are longer" in messages
+    assert cli("evaluate", tmp_path / "cut", TINY).err.count("24 of 24 texts are longer") == 1
+    [line] = cli("predict", tmp_path / "cut", texts, "--threshold", 0).err.splitlines()
+    assert line.endswith("first 3 words of a text: 2 of 3 texts are longer, and lose 25% of their 8")
+
+
+def test_one_label_each_gets_one_answer_accuracy_and_confusions(train, cli, tmp_path):
+    (data := tmp_path / "train.csv").write_text("text,labels\n" + "rain,wet\nsun,dry\nsnow,cold\n" * 20)
+    (test := tmp_path / "test.csv").write_text("text,labels\nrain,wet\nsun,dry\nsnow,cold\nsnow,wet\n")
+    outcome = train(tmp_path / "model", "--test", test, "--epochs", 6, data=data)
+    assert "(one for each text)" in outcome.err
+    assert "accuracy  75.00" in outcome.out and "1  wet taken for cold" in outcome.out and "@5" not in outcome.out
+    answers = cli("predict", tmp_path / "model", test).out.splitlines()
+    assert [json.loads(line)["labels"] for line in answers] == [["wet"], ["dry"], ["cold"], ["cold"]]
+
+
+def test_later_files_are_split_by_the_training_file_s_rule(train, cli, tmp_path):
+    (data := tmp_path / "train.csv").write_text("text,labels\n" + 'rain,"wet, cold/grey"\nsun,dry\n' * 20)
+    (test := tmp_path / "test.csv").write_text('text,labels\nrain,"grey/new, odd"\nsun,dry\n')
+    assert train(model := tmp_path / "model", "--label-separator", "/", data=data).status == 0
+    scores = json.loads(cli("evaluate", model, test, "--json", "--per-label", "--threshold", 1).out)
+    assert set(scores["labels"]) == {"grey", "new, odd", "dry"}
+    assert load(model).evaluate(["rain", "sun"], ["grey/new, odd", "dry"], threshold=1, per_label=True) == scores
+    assert train(model, "--resume", "--epochs", 3, data=data).status == 0
+    test.write_text("text,labels\nrain,other\nsun,odd\n")
+    assert cli("evaluate", model, test).refused("no label that the model knows")
+
+
+def test_a_threshold_may_be_a_precision(train, cli, stored, tmp_path):
+    train(model := tmp_path / "model")
+    least = load(model).calibration.resolve("precision=0.3")
+    asked, given = (cli("predict", model, TINY, "--threshold", each).out for each in ("precision=0.3", least))
+    assert asked == given != ""
+    assert cli("predict", model, TINY, "--threshold", "precision=80").refused("precision=P")
+    assert cli("predict", stored, TINY, "--threshold", "precision=0.3").refused("older release", "--resume")

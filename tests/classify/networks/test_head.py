@@ -8,11 +8,11 @@ from tae_fast.classify.networks.head import LabelHead, Targets
 from tae_fast.classify.networks.rows import inbox, open_inbox
 
 
-def problem(documents, width, labels, dtype):
+def problem(documents, width, labels, dtype, groups=1):
     torch.manual_seed(0)
-    head = LabelHead(width, labels, dtype=dtype)
+    head = LabelHead(width, labels, groups, dtype=dtype)
     head.start_at(torch.full((labels,), 0.003))
-    features = torch.randn(documents, width, dtype=dtype).mul(2).requires_grad_()
+    features = torch.randn(documents, groups, width, dtype=dtype).squeeze(1).mul(2).requires_grad_()
     return head, features, (torch.rand(documents, labels) < 0.003).to(dtype)
 
 
@@ -21,9 +21,15 @@ def with_gradients(loss, head, features):
     return [loss.detach(), *gradients]
 
 
+def logits_of(head, features):
+    """Label l reads the features of group l % G."""
+    features, labels = features.view(len(features), head.groups, -1), torch.arange(head.out_features)
+    return (features @ head.weight.T)[:, labels % head.groups, labels] + head.bias
+
+
 def plain(head, features, truth):
     return with_gradients(
-        0.5 * binary_cross_entropy_with_logits(head(features), truth, reduction="sum"), head, features
+        0.5 * binary_cross_entropy_with_logits(logits_of(head, features), truth, reduction="sum"), head, features
     )
 
 
@@ -31,18 +37,26 @@ def ours(head, features, truth, floor=0.0):
     return with_gradients(head.loss(features, Targets(*truth.nonzero().T), 0.5, floor), head, features)
 
 
+@pytest.mark.parametrize("labels, groups", [(12, 1), (12, 4), (13, 4), (3, 8)])
+def test_a_label_reads_its_group(labels, groups):
+    head, features, _ = problem(7, 5, labels, torch.float64, groups)
+    assert_close(head(features), logits_of(head, features))
+
+
+@pytest.mark.parametrize("groups", [1, 7])
 @pytest.mark.parametrize("sizes, dtype", [((7, 5, 1000), torch.float64), ((128, 64, 9000), torch.float32)])
-def test_the_loss_is_binary_cross_entropy(sizes, dtype, monkeypatch):
+def test_the_loss_is_binary_cross_entropy(sizes, dtype, groups, monkeypatch):
     if dtype == torch.float64:
         monkeypatch.setattr(module, "CACHED_LOGITS", 2000)
-    head, features, truth = problem(*sizes, dtype)
+    head, features, truth = problem(*sizes, dtype, groups)
     for labelled in truth, 0 * truth:
         for found, expected in zip(ours(head, features, labelled), plain(head, features, labelled), strict=True):
             assert (found - expected).norm() <= 200 * torch.finfo(dtype).eps * expected.norm()
 
 
-def test_the_sampled_loss_is_sparse_and_unbiased():
-    head, features, truth = problem(128, 64, 4500, torch.float32)  # two blocks
+@pytest.mark.parametrize("groups", [1, 7])
+def test_the_sampled_loss_is_sparse_and_unbiased(groups):
+    head, features, truth = problem(128, 64, 4500, torch.float32, groups)  # two blocks
     draws, exact = [ours(head, features, truth, 0.05) for _ in range(36)], plain(head, features, truth)
     assert draws[0][0].item() == pytest.approx(exact[0].item(), rel=0.02)
     for part in 1, 2, 3:  # noise without bias falls as the root of the draws
@@ -54,17 +68,19 @@ def test_the_sampled_loss_is_sparse_and_unbiased():
     assert head.weight.grad is None and len(gradient.rows) < truth.numel() / 5
 
 
-def test_gradients_above_the_floor_are_exact(monkeypatch):
+@pytest.mark.parametrize("groups", [1, 7, 1003])
+def test_gradients_above_the_floor_are_exact(groups, monkeypatch):
     monkeypatch.setattr(module, "CACHED_LOGITS", 2000)
-    head, features, truth = problem(7, 5, 1000, torch.float64)
+    head, features, truth = problem(7, 5, 1000, torch.float64, groups)
     assert_close(ours(head, features, truth, 1e-9), plain(head, features, truth))
 
 
+@pytest.mark.parametrize("groups", [1, 6])
 @pytest.mark.parametrize("labels, k", [(3, 3), (1000, 1), (1003, 5), (2500, 5), (2500, 1200)])
-def test_top_is_topk(labels, k, monkeypatch):
+def test_top_is_topk(labels, k, groups, monkeypatch):
     monkeypatch.setattr(module, "MOST_LOGITS", 7 * 1001)
-    head, features, _ = problem(7, 5, labels, torch.float64)
-    assert_close(head.top(features, k), tuple(head(features).detach().topk(k)))
+    head, features, _ = problem(7, 5, labels, torch.float64, groups)
+    assert_close(head.top(features, k), tuple(logits_of(head, features).detach().topk(k)))
 
 
 def test_no_tensor_is_as_large_as_batch_times_labels():

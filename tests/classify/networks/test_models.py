@@ -10,13 +10,12 @@ from torch.testing import assert_close
 from classify.paths import STORED
 from tae_fast import TAE
 from tae_fast.classify import VanillaTAE, freeze
-from tae_fast.classify.data.documents import Documents
+from tae_fast.classify.data.documents import TRAITS, Documents, Texts
 from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.networks.backbones import BiLSTM, Convolutions
 from tae_fast.classify.networks.baselines import max_pool
 from tae_fast.classify.networks.catalog import build
-from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.networks.network import Normalize
 from tae_fast.classify.networks.rows import inbox, open_inbox
@@ -27,7 +26,7 @@ LENGTHS = 19, 0, 1, 7, 8
 
 def small(model, backend="auto", **settings):
     torch.manual_seed(0)
-    network = build(Settings(model=model, topics=3, embedding_dim=6, max_length=30, **settings), 20, 5, backend)
+    network = build(Settings(model=model, embedding_dim=6, max_length=30, **{"topics": 3} | settings), 20, 5, backend)
     nn.init.normal_(network.embedding.weight[1:], std=0.1)
     return network.double().eval()
 
@@ -70,20 +69,6 @@ def test_vanilla_scores_each_word_once_unless_tokens_have_their_own_dropout(word
     network, batch = small("vanilla", word_dropout=word_dropout), packed([torch.tensor([5, 7, 5, 5])])
     assert len(network.calls(batch)[0][0]) == 2
     assert len(network.train().calls(batch)[0][0]) == (2 if word_dropout else 4)
-
-
-@pytest.mark.parametrize("rate", [0.2, 0.5])
-def test_dropout_is_unbiased_follows_the_seed_and_masks_the_gradient(rate):
-    ones, dropout = torch.ones(333, 301, requires_grad=True), Dropout(rate)
-    torch.manual_seed(0)
-    first, second = dropout(ones), dropout(ones)
-    assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
-    assert first.mean().item() == pytest.approx(1, abs=0.01)
-    assert (first * second).mean().item() == pytest.approx(1, abs=0.02)
-    assert torch.equal(torch.autograd.grad(first.sum(), ones)[0], first)
-    torch.manual_seed(0)
-    assert torch.equal(dropout(ones), first)
-    assert torch.equal(dropout.eval()(ones), ones)
 
 
 def test_normalized_features_lose_their_scale_and_what_they_share():
@@ -166,13 +151,13 @@ def test_bertxml_s_last_layer_is_a_whole_layer_read_at_the_cls_tokens():
     assert_close(network(tokens), network.output(states[:, :5].flatten(1)))
 
 
-@pytest.mark.parametrize("gate", ["topic", "feature"])
+@pytest.mark.parametrize("options", [{"gate": "topic"}, {"gate": "feature"}, {"head": "topic"}], ids=str)
 @pytest.mark.parametrize("per_topic", [False, True])
-def test_frozen_vocabulary_is_a_snapshot_with_the_same_logits(per_topic, gate, monkeypatch):
+def test_frozen_vocabulary_is_a_snapshot_with_the_same_logits(per_topic, options, monkeypatch):
     monkeypatch.setattr("tae_fast.classify.networks.frozen.TERMS_AT_ONCE", 7 * 4 * 256)  # 7 words at a time
     torch.manual_seed(0)
     network = VanillaTAE(
-        nn.Embedding(20, 6), 5, num_topics=4, per_topic=per_topic, gate=gate, gate_dim=9, normalize=per_topic
+        nn.Embedding(20, 6), 5, num_topics=4, per_topic=per_topic, gate_dim=9, normalize=per_topic, **options
     ).double()
     with torch.no_grad():
         network.encoders[0].score_weight.mul_(10)
@@ -188,3 +173,50 @@ def test_frozen_vocabulary_is_a_snapshot_with_the_same_logits(per_topic, gate, m
 def test_only_vanilla_can_be_frozen():
     with pytest.raises(TypeError, match="this is a TAEBiLSTM"):
         freeze(small("tae-bilstm"))
+
+
+def attended(layer, states, bias=0.0):
+    """Equations (2) to (4) on one document: [L, D] to [N, D]."""
+    queries = layer.topics @ layer.query_weight.T + layer.query_bias
+    scores = torch.tanh(queries[:, None] + states @ layer.key_weight.T) @ layer.score_weight
+    return (scores + bias).softmax(1) @ states
+
+
+@pytest.mark.parametrize("topics", [1, 3, 8])  # for 5 labels
+@pytest.mark.parametrize("model", [model for model in MODELS if Settings(model=model).has_topics])
+def test_in_the_topic_head_a_label_reads_its_own_topic(model, topics):
+    network, batch = small(model, head="topic", topics=topics), documents()
+    rows = []
+    for document in batch:
+        pairs = zip(network.encoders, network.calls(pad_batch([document])), strict=True)
+        vectors = torch.cat([attended(layer, states[0, : len(document)]) for layer, (states, _) in pairs], 1)
+        rows.append((vectors[torch.arange(5) % topics] * network.head.weight).sum(1) + network.head.bias)
+    logits, truth = torch.stack(rows), torch.rand(len(batch), 5).round().double()
+    assert_close([network(pad_batch(batch)), network(packed(batch))], [logits] * 2)
+    assert_close(network.top(packed(batch), 2), tuple(logits.detach().topk(2)))
+    weights = [weight for part in network.parts() for weight in part]
+    assert len(weights) == sum(weight.requires_grad for weight in network.parameters())
+    expected = nn.functional.binary_cross_entropy_with_logits(logits, truth, reduction="sum")
+    loss = network.loss(packed(batch), Targets(*truth.nonzero().T))
+    assert_close([loss, *torch.autograd.grad(loss, weights)], [expected, *torch.autograd.grad(expected, weights)])
+
+
+def bag(text, **settings):
+    vocabulary = Vocabulary(list("abc"), rarities=[1.0, 2.0, 5.0])
+    return Documents.of(Texts.read([text], vocabulary), vocabulary, Settings(**settings)).batch(np.array([0]))
+
+
+def test_a_bag_without_a_learned_prior_is_its_words_repeated_as_release_0_2_did():
+    network, batch = small("vanilla"), bag("b a" + " c" * 20, damp_repeats=True, leading_words=1)
+    assert_close(network(batch), network(torch.tensor([[2, 3, 3, 4, 4, 4, 4]])))
+
+
+def test_the_learned_prior_weighs_a_bag_s_traits():
+    settings = {"damp_repeats": True, "word_prior": True, "head": "topic", "topics": 5}
+    network, batch = small("vanilla", **settings), bag("a a b" + " a" * 20 + " c", **settings)
+    nn.init.normal_(network.prior)
+    assert batch.traits.shape == (len(TRAITS), 3)
+    expected = attended(network.encoders[0], network.embedding.weight[2:5], network.prior @ batch.traits.double())[None]
+    features, grad = network.features(batch), torch.randn_like(expected)
+    assert_close(features, expected)
+    assert_close(*(torch.autograd.grad(each, network.prior, grad) for each in (features, expected)))

@@ -65,14 +65,15 @@ def test_a_seed_repeats_and_a_resumed_run_equals_an_uninterrupted_one(train, cli
     assert contents(tmp_path / "other").keys() != contents(tmp_path / "whole").keys()
 
 
-def test_the_best_epoch_is_kept_while_training_goes_on_from_the_last(train, tmp_path, monkeypatch):
+def test_the_best_epoch_is_kept_while_training_goes_on_from_the_last(train, corpus, tmp_path, monkeypatch):
+    own = "--validation", corpus  # so that nothing is held out, to be learned after the best epoch
     validate, scores = Trainer.validate, iter([0.9, 0.9, 0.5, 0.4, 0.9, 0.5, 0.4])
 
     monkeypatch.setattr(Trainer, "validate", lambda self: {**validate(self), "nDCG@5": next(scores)})
-    train(tmp_path / "first", "--epochs", 1)
-    assert "model of epoch 1" in train(tmp_path / "whole", "--epochs", 3).err
-    train(tmp_path / "parts", "--epochs", 2)
-    train(tmp_path / "parts", "--epochs", 3, "--resume")
+    train(tmp_path / "first", *own, "--epochs", 1)
+    assert "model of epoch 1" in train(tmp_path / "whole", *own, "--epochs", 3).err
+    train(tmp_path / "parts", *own, "--epochs", 2)
+    train(tmp_path / "parts", *own, "--epochs", 3, "--resume")
     [weights] = (tmp_path / "first").glob("weights-*")
     assert contents(tmp_path / "whole")[weights.name] == weights.read_bytes()
     assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
@@ -94,7 +95,7 @@ def test_a_kill_at_any_step_of_any_save_leaves_a_good_folder(train, stored, tmp_
     with monkeypatch.context() as patch:
         for owner, name in (os, "fsync"), (Path, "unlink"):
             patch.setattr(owner, name, watched(getattr(owner, name)))
-        assert train(out, "--overwrite").status == 0
+        assert train(out, "--overwrite", "--batch-size", 64).status == 0
     seen = []
     for snapshot in snapshots:
         if (snapshot / storage.MANIFEST).exists():
@@ -102,7 +103,7 @@ def test_a_kill_at_any_step_of_any_save_leaves_a_good_folder(train, stored, tmp_
         else:
             seen.append(0)
         if seen[-1] != 3 or (snapshot / storage.NEXT).exists():  # the stored model has had 3 epochs
-            assert train(snapshot, "--resume").status == 0
+            assert train(snapshot, "--resume", "--batch-size", 64).status == 0
             assert contents(snapshot) == contents(out)
     assert list(dict.fromkeys(seen)) == ([3, 2] if replacing else [0, 1, 2])
 
@@ -214,9 +215,10 @@ def test_resume_refuses_another_run(train, corpus, tmp_path):
     assert contents(out) == before
 
 
-def test_divergence_is_not_saved(train, stored):
+@pytest.mark.parametrize("rate", [1e6, 1e30])
+def test_divergence_is_not_saved(train, stored, rate):
     before = contents(stored)
-    outcome = train(stored, "--learning-rate", 1e30, "--overwrite", "--batch-size", 8)
+    outcome = train(stored, "--learning-rate", rate, "--overwrite", "--batch-size", 8)
     assert outcome.status == 1
     assert "diverged in epoch 1" in outcome.err
     assert "--learning-rate" in outcome.err
@@ -242,3 +244,45 @@ def test_a_damaged_folder_is_named_with_the_cause(cli, stored, corpus, pattern, 
     [path] = stored.glob(pattern)
     path.write_bytes(damage(path.read_bytes()))
     assert cli("evaluate", stored, corpus).refused(path, cause)
+
+
+def test_resume_after_a_failed_overwrite_does_not_pass_off_the_old_model(train, cli, corpus, tmp_path):
+    train(out := tmp_path / "out")
+    before = contents(out)
+    assert train(out, "--overwrite", "--learning-rate", 1e6).status == 1
+    assert cli("train", corpus, "--out", out, "--resume").refused("last run failed", "--overwrite", writing.FAILED)
+    assert contents(out) == before
+    assert train(out, "--overwrite", "--seed", 1).status == train(out, "--resume").status == 0
+    assert load(out).settings.seed == 1
+
+
+@pytest.mark.parametrize("saved", ["every epoch", "the first epoch"])
+@pytest.mark.parametrize("step", ["_calibrate", "_learn_held_out", "record"])
+def test_a_run_that_is_stopped_while_it_finishes_resumes_to_the_same_model(train, tmp_path, monkeypatch, saved, step):
+    monkeypatch.setattr(fitting, "SAVING_RATE", float("inf") if saved == "every epoch" else 1e-9)
+    options, (owner, name) = (
+        ("--epochs", 3, "--batch-size", 32),
+        (writing.Writer, "finish") if step == "record" else (Trainer, step),
+    )
+    train(tmp_path / "whole", *options)
+
+    def stop_after(self, *arguments, original=getattr(owner, name)):
+        if owner is Trainer:
+            original(self, *arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, stop_after)
+        assert train(tmp_path / "parts", *options).status == 130
+    assert len(history(tmp_path / "parts")) == (2 if saved == "every epoch" else 1)
+    for _ in "to finish", "once finished":
+        assert train(tmp_path / "parts", *options, "--resume").status == 0
+        assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
+
+
+def test_a_deployment_can_leave_the_resume_file_behind(train, cli, corpus, tmp_path):
+    train(out := tmp_path / "out")
+    before = cli("predict", out, corpus).out
+    next(out.glob("resume-*")).unlink()
+    assert cli("predict", out, corpus).out == before != ""
+    assert train(out, "--resume").refused("optimizer's state, is missing")

@@ -210,3 +210,49 @@ def test_only_the_fast_vanilla_tae_forgets_a_word_that_it_never_trains_on(option
     before = vector.clone()
     trainer.epoch()
     assert vector.norm() < 0.1 * before.norm() if decays else torch.equal(vector, before)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_documents_that_a_model_counts_are_those_that_it_learned(recipe):
+    texts, labels = [f"alpha{i} beta{i} gamma{i} " * 2 for i in range(60)], [f"tag{i}" for i in range(60)]
+    model = fit(texts, labels, recipe=recipe, progress=False, **{"fast": {}, "paper": {"epochs": 1}}[recipe])
+    learned = {"fast": 60, "paper": 48}[recipe]
+    assert model.documents == len(model.labels) == learned and set(model.label_counts.values()) == {1}
+    if recipe == "fast":
+        assert sum(found.labels == [label] for found, label in zip(model.predict(texts), labels, strict=True)) >= 58
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("rate", [1, 1e6])
+def test_a_run_that_diverges_to_a_finite_loss_is_refused(recipe, rate):
+    with pytest.raises(InputError, match=r"diverged .* a lower learning_rate$"):
+        trained(read_corpus(TINY), recipe=recipe, learning_rate=rate, epochs=5, batch_size=8)
+
+
+def test_a_single_step_that_overflows_the_tables_is_refused():
+    with pytest.raises(InputError, match="diverged in epoch 1"):
+        fit(FIVE.texts, FIVE.labels, validation=(FIVE.texts, FIVE.labels), learning_rate=1e6, epochs=1, batch_size=40)
+
+
+@pytest.mark.parametrize(
+    "texts, labels",
+    [
+        (["rain", "goal"], [["a"], ["b"]]),
+        (["rain", "rain", "rain"], [["a"], ["b"], ["c"]]),
+        (["a b", "b c"] * 3, [["x", "y"]] * 6),
+        ([f"a b w{i}" for i in range(50)], [["x"]] * 49 + [["x", "y"]]),
+        ([f"a b w{i}" for i in range(50)], [[]] * 48 + [["x"]] * 2),
+        (["rain", "goal", "", "bank", "..."] * 2, [["a"], ["b"], ["c"], [], ["a"]] * 2),
+    ],
+    ids=["two documents", "one text", "all labels on all", "nearly so", "nearly none", "empty texts"],
+)
+def test_a_healthy_tiny_run_is_never_refused(texts, labels):
+    for options in {}, {"batch_size": 1, "seed": 1, "epochs": 3}, {"recipe": "paper", "epochs": 3}:
+        assert np.isfinite(fit(texts, labels, progress=False, **options).predict_proba(texts)).all()
+
+
+@pytest.mark.parametrize("model", [model for model in MODELS if Settings(model=model).has_topics])
+def test_the_topic_head_learns(model):
+    options = {"model": model, "head": "topic", "topics": 2, "embedding_dim": 32, "batch_size": 8, "epochs": 6}
+    classifier = trained(FIVE, **options).classifier
+    assert classifier.network.head.groups == 2 and classifier.evaluate_corpus(FIVE)["P@1"] == 1

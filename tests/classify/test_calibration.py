@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import one_hot
+
+from tae_fast.classify import fit
+from tae_fast.classify.calibration import Calibration, fit_curve, fit_temperature
+from tae_fast.classify.errors import InputError
+
+
+def test_the_curve_that_made_the_labels_is_found():
+    torch.manual_seed(0)
+    logits = 4 * torch.randn(4000, 10)
+    chances = logits.double().sigmoid()
+    true = (0.7 * chances.log() - 0.3 * (-chances).log1p() - 0.5).sigmoid()  # beta calibration, as it is published
+    curve = fit_curve(logits, torch.rand(logits.shape) < true)
+    assert curve == pytest.approx((0.7, 0.3, -0.5), abs=0.06)
+    torch.testing.assert_close(Calibration(curve).scores(logits), true.float(), atol=0.02, rtol=0)
+
+
+def test_the_temperature_that_made_the_labels_is_found():
+    torch.manual_seed(0)
+    logits = 4 * torch.randn(4000, 6)
+    hits = one_hot(torch.multinomial((0.4 * logits).softmax(1), 1)[:, 0], 6).bool()
+    assert fit_temperature(logits, hits)[0] == pytest.approx(0.4, abs=0.03)
+
+
+@pytest.mark.parametrize("fitted", [fit_curve, fit_temperature])
+@pytest.mark.parametrize("rows", [0, 1, 500])
+def test_a_curve_rises_whatever_the_documents_say(fitted, rows):
+    logits = torch.tensor([[30.0, 2, -30]]).repeat(rows, 1)
+    for hits in logits > 9, logits < 0, logits > 99:
+        scores = Calibration(fitted(logits, hits)).scores(torch.linspace(-3, 3, 20).double())
+        assert (scores.diff() > 0).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_precision_gives_as_many_labels_as_it_can(seed):
+    draw, calibration = np.random.default_rng(seed), Calibration()
+    scores = (0.05 + 0.9 * draw.random((50, 6))).round(1)  # with many ties
+    hits = draw.random(scores.shape) < 0.85 * scores
+    calibration.tune(scores, hits, hits.sum())
+    choices = [scores >= threshold for threshold in np.unique(scores)]
+    for wanted in 0, 0.29, 0.5, 0.57, 0.6:
+        most = max(given.sum() for given in choices if hits[given].mean() >= wanted)
+        assert (scores >= calibration.resolve(f"precision={wanted}")).sum() == most
+    with pytest.raises(InputError, match="precision is at most"):
+        calibration.resolve("precision=0.99")
+
+
+@pytest.mark.parametrize("threshold", ["precision=", "precision=2", "precision=nan", "recall=0.5", 1.5, True])
+def test_a_bad_threshold_is_named(threshold):
+    with pytest.raises(InputError, match=r"for threshold$"):
+        Calibration().resolve(threshold)
+
+
+def noisy(draw, count, single):
+    """A text's first word names a label that is right 7 times in 10. Its other words can only be learned by heart."""
+    kinds = draw.integers(6, size=count)
+    texts = [f"k{kind} " + " ".join(f"w{word}" for word in draw.integers(600, size=5)) for kind in kinds]
+    labels = np.where(draw.random(count) < 0.64, kinds, draw.integers(6, size=count))
+    return texts, [[f"l{label}", *[f"l{draw.integers(6, 9)}"] * (not single)] for label in labels]
+
+
+@pytest.mark.parametrize("single", [False, True])
+def test_scores_mean_what_they_say_on_new_documents_and_keep_the_ranking(single):
+    draw = np.random.default_rng(0)
+    training, validation, test = (noisy(draw, count, single) for count in (300, 600, 1500))
+    options = {"recipe": "paper", "topics": 2, "attention_dim": 4, "embedding_dim": 32, "learning_rate": 0.03}
+    model = fit(*training, validation=validation, epochs=8, progress=False, **options)
+    calibrated, answers = model.evaluate(*test), model.predict(test[0], threshold="precision=0.6")
+    hits = [label in truth for answer, truth in zip(answers, test[1], strict=True) for label in answer.labels]
+    assert len(hits) > 300 and np.mean(hits) > 0.55
+    model.calibration.curve = Calibration.curve
+    plain = model.evaluate(*test)
+    assert calibrated["calibration error"] < min(0.06, plain["calibration error"])
+    assert calibrated["nDCG@5"] == pytest.approx(plain["nDCG@5"], abs=1e-3)
