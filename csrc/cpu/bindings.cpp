@@ -109,7 +109,9 @@ void fill(Named& named, Upstream& x) { FIELD(attention), FIELD(grad_attention), 
 void fill(Named& named, ScoreGradients& x) { FIELD(grad_scores), FIELD(grad_queries), FIELD(grad_score_weight); }
 void fill(Named& named, Block& x) { FIELD(begin), FIELD(end), FIELD(block), FIELD(block_dtype); }
 void fill(Named& named, TopicVectors& x) { FIELD(scores), FIELD(attention), FIELD(vectors); }
-void fill(Named& named, VectorGradients& x) { FIELD(attention), FIELD(grad_vectors), FIELD(grad_scores); }
+void fill(Named& named, VectorGradients& x) {
+  FIELD(attention), FIELD(grad_vectors), FIELD(grad_scores), FIELD(grad_values);
+}
 void fill(Named& named, Scores& x) { FIELD(scores); }
 void fill(Named& named, ScoreBias& x) { FIELD(score_bias); }
 void fill(Named& named, GradScoreBias& x) { FIELD(grad_score_bias); }
@@ -178,20 +180,18 @@ struct Work : Layout {
   void score(Chunk chunk, Scores to) { kernels.score(batch, chunk, to.scores); }
   void topic_vectors(TopicVectors call) { kernels.topic_vectors(batch, call); }
   // The first step of a backward, as above.
-  void softmax_backward(VectorGradients given, GradScoreBias to) {
+  void topic_vectors_backward(VectorGradients given, GradScoreBias to) {
     of_vectors = given, grad_score_bias = to.grad_score_bias;
     if (grad_score_bias) grad_bias.resize(batch.tokens), of_vectors.grad_bias = grad_bias.data();
-    kernels.softmax_backward(batch, of_vectors);
+    kernels.topic_vectors_backward(with_uses(), of_vectors);
   }
   void sum_by_slot(Block block) {
-    kernels.sum_by_slot(with_uses(), of_vectors, block);
+    kernels.sum_by_slot(batch, of_vectors, block);
     if (!grad_score_bias || block.end < batch.slots) return;
     if (batch.dtype == Dtype::float64) split_gradient(grad_bias.data(), static_cast<double*>(grad_score_bias));
     else split_gradient(grad_bias.data(), static_cast<float*>(grad_score_bias));
   }
-  void scatter_vectors(Block block, GradValues to) {
-    kernels.scatter_vectors(batch, of_vectors, block, by_document(block.begin, block.end).data(), to.grad_values);
-  }
+  void add_rows(Block block, GradValues to) { kernels.add_rows(batch, block, to.grad_values); }
 };
 
 // The method as Python calls it: with its structures' fields as keywords, and running without the GIL.
@@ -244,9 +244,9 @@ PYBIND11_MODULE(_cpu, module) {
       .def("merge", by_keyword(&Work::merge))
       .def("score", by_keyword(&Work::score))
       .def("topic_vectors", by_keyword(&Work::topic_vectors))
-      .def("softmax_backward", by_keyword(&Work::softmax_backward))
+      .def("topic_vectors_backward", by_keyword(&Work::topic_vectors_backward))
       .def("sum_by_slot", by_keyword(&Work::sum_by_slot))
-      .def("scatter_vectors", by_keyword(&Work::scatter_vectors));
+      .def("add_rows", by_keyword(&Work::add_rows));
 }
 
 }  // namespace tae

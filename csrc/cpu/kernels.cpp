@@ -61,15 +61,16 @@ const Kernels kernels = {
       with_dtype(batch.dtype, [&](auto value) { VectorPooling<decltype(value)>(batch, call).run(); });
     },
     [](const Batch& batch, const VectorGradients& call) {
-      with_dtype(batch.dtype, [&](auto value) { softmax_backward<decltype(value)>(batch, call); });
+      with_dtype(batch.dtype, [&](auto value) {
+        softmax_backward<decltype(value)>(batch, call);
+        if (call.grad_values) VectorScatter<decltype(value)>(batch, call).run();
+      });
     },
     [](const Batch& batch, const VectorGradients& call, const Block& block) {
       with_dtype(batch.dtype, [&](auto value) { sum_by_slot<Wide<decltype(value)>>(batch, call, block); });
     },
-    [](const Batch& batch, const VectorGradients& call, const Block& block, const Use* tokens, void* grad_values) {
-      with_dtype(batch.dtype, [&](auto value) {
-        scatter_vectors(batch, call, block, tokens, static_cast<decltype(value)*>(grad_values));
-      });
+    [](const Batch& batch, const Block& block, void* grad_values) {
+      with_dtype(batch.dtype, [&](auto value) { add_rows(batch, block, static_cast<decltype(value)*>(grad_values)); });
     },
     transpose,
 };

@@ -133,7 +133,8 @@ struct TopicVectors {
 struct VectorGradients {
   const void* attention;     // wide, [tokens, topics]
   const void* grad_vectors;  // [documents, topics, width]
-  void* grad_scores;         // wide, [tokens, topics]: `softmax_backward` writes it
+  void* grad_scores;         // wide, [tokens, topics]: `topic_vectors_backward` writes it
+  void* grad_values;         // [rows, width], or null: likewise, but for what comes through the keys
   double* grad_bias;         // [tokens], or null: `sum_by_slot` writes it
 };
 
@@ -162,10 +163,9 @@ struct Kernels {
   // For the topic vectors, these take the places of `encode`, `gate_backward`, `pool_backward` and `scatter`.
   void (*score)(const Batch&, const Chunk&, void* scores);
   void (*topic_vectors)(const Batch&, const TopicVectors&);
-  void (*softmax_backward)(const Batch&, const VectorGradients&);
+  void (*topic_vectors_backward)(const Batch&, const VectorGradients&);
   void (*sum_by_slot)(const Batch&, const VectorGradients&, const Block&);
-  // `tokens` are those of the block's slots, by document and then by slot.
-  void (*scatter_vectors)(const Batch&, const VectorGradients&, const Block&, const Use* tokens, void* grad_values);
+  void (*add_rows)(const Batch&, const Block&, void* grad_values);
 
   void (*transpose)(const Transposition&);
 };

@@ -66,18 +66,6 @@ class Layout {
     batch.uses = uses.data();
   }
 
-  // The uses of slots [begin, end), by document and then by slot.
-  std::vector<Use> by_document(Index begin, Index end) const {
-    if (!batch.slot_of) return {uses.begin() + begin, uses.begin() + end};
-    const Use *first = uses.data() + first_use[begin], *last = uses.data() + first_use[end];
-    std::vector<Index> cursor(batch.documents + 1);
-    for (const Use* use = first; use < last; ++use) ++cursor[use->document + 1];
-    std::partial_sum(cursor.begin(), cursor.end(), cursor.begin());
-    std::vector<Use> sorted(last - first);
-    for (const Use* use = first; use < last; ++use) sorted[cursor[use->document]++] = *use;
-    return sorted;
-  }
-
   // Turns the tokens of each document that use one row into one token. `score_bias` is by position, or null.
   template <class T>
   void merge_repeats(const T* score_bias) {

@@ -5,22 +5,49 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
+constexpr Index line_bytes = 64;
+
+// `level` 3 is the nearest cache.
+template <int to_write = 0, int level = 3>
+TAE_INLINE void fetch(const void* address, Index bytes) {
+  TAE_UNROLL
+  for (Index at = 0; at < bytes; at += line_bytes)
+    __builtin_prefetch(static_cast<const char*>(address) + at, to_write, level);
+}
+
 // A piece of a product that stays in registers: sums[r] = sum_k left[r][k * step] * right[k], for k below `depth`.
 template <class T, int rows, int vectors>
 struct Tile {
-  Vec<T> sums[rows][vectors] = {};
+  Vec<T> sums[rows][vectors];
 
-  // `right` is [depth, vectors]. It calls meanwhile(k), in which later factors can be fetched.
+  // `right` is [depth, vectors]. For each cache line's worth of k it calls meanwhile(k), which can fetch later factors.
   template <class Meanwhile>
   TAE_INLINE Tile(const T* const* left, Index step, const Vec<T>* right, Index depth, const Meanwhile& meanwhile) {
-    for (Index k = 0; k < depth; ++k, right += vectors) {
-      meanwhile(k);
+    TAE_UNROLL
+    for (int row = 0; row < rows; ++row) {  // with `= {}`, GCC would keep the sums in memory
       TAE_UNROLL
-      for (int row = 0; row < rows; ++row) {
-        const Vec<T> factor = splat(left[row][k * step]);
+      for (int i = 0; i < vectors; ++i) sums[row][i] = Vec<T>{};
+    }
+    for (Index k = 0; k < depth;) {
+      meanwhile(k);
+      for (const Index end = min<Index>(k + line_bytes / sizeof(T), depth); k < end; ++k, right += vectors) {
         TAE_UNROLL
-        for (int i = 0; i < vectors; ++i) sums[row][i] += factor * right[i];
+        for (int row = 0; row < rows; ++row) {
+          const Vec<T> factor = splat(left[row][k * step]);
+          TAE_UNROLL
+          for (int i = 0; i < vectors; ++i) sums[row][i] += factor * right[i];
+        }
       }
+    }
+  }
+
+  // Calls use(row, column, sum) for each vector.
+  template <class Use>
+  TAE_INLINE void each(const Use& use) const {
+    TAE_UNROLL
+    for (int row = 0; row < rows; ++row) {
+      TAE_UNROLL
+      for (int i = 0; i < vectors; ++i) use(row, i * lanes<T>, sums[row][i]);
     }
   }
 };

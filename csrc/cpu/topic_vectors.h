@@ -32,21 +32,6 @@ TAE_INLINE void pack_band(const Row& row_at, Index count, Index first, Index wid
   first + band_columns<T> <= width ? pack(band_columns<T>) : pack(width - first);
 }
 
-// Calls step(i, at, count) for each vector of the strip from column `first` on. `count` may be 0.
-template <class T, class Step>
-TAE_INLINE void along_strip(Index first, Index width, const Step& step) {
-  if (first + strip_columns<T> <= width) {
-    TAE_UNROLL
-    for (int i = 0; i < strip_vectors; ++i) step(i, first + i * lanes<T>, lanes<T>);
-  } else {
-    TAE_UNROLL
-    for (int i = 0; i < strip_vectors; ++i) {
-      const Index at = min(first + i * lanes<T>, width);
-      step(i, at, width - at);
-    }
-  }
-}
-
 // Runs first(document, piece, thread) on each of a document's pieces(document), and then `second` on each of its
 // `second_pieces`. One thread takes a short document whole, while it is in its cache. A long one is shared out.
 template <class Pieces, class First, class Second>
@@ -125,21 +110,42 @@ class VectorPooling {
       const Index tokens = min(span, end - first);
       const auto state = [&](Index token) { return state_of<S>(batch, first + token); };
       pack_band<T>(state, tokens, band, width, states[thread]);
+
+      // Meanwhile it fetches what is packed next: the next span, or else the next band, or else the next document.
+      const bool is_last = first + span >= end, next_band = is_last && band + band_columns<T> < width;
+      const Index next_column = !is_last ? band : next_band ? band + band_columns<T> : 0;
+      Index next = next_band ? begin : first + tokens;
+      const Index next_end = min(next + span, next_band ? end : batch.tokens);
+      const Index each = ceil_div(span * tile_rows<strip_vectors> * strip_vectors, topics * band_vectors);
+
       const Vec<T>* strip = states[thread];
       Vec<T>* total = totals[thread];
       for (Index column = band; column < min(band + band_columns<T>, width); column += strip_columns<T>) {
         by_tiles<tile_rows<strip_vectors>>(0, topics, [&](Index topic, auto size) __attribute__((always_inline)) {
           constexpr int rows = size;
           const T* alpha[rows];
-          for (int row = 0; row < rows; ++row) alpha[row] = attention + first * topics + topic + row;
+          for (int row = 0; row < rows; ++row) {
+            alpha[row] = attention + first * topics + topic + row;
+            fetch<1>(vectors + (topic + row) * width + column, strip_columns<T> * sizeof(S));
+          }
+          for (const Index last = min(next + each, next_end); next < last; ++next)
+            fetch<0, 2>(state_of<S>(batch, next) + next_column, band_columns<T> * sizeof(S));
           const Tile<T, rows, strip_vectors> tile(alpha, topics, strip, tokens, [](Index) {});
-          TAE_UNROLL
-          for (int row = 0; row < rows; ++row, total += strip_vectors)
-            along_strip<T>(column, width, [&](int i, Index at, Index count) __attribute__((always_inline)) {
-              const Vec<T> sum = first == begin ? tile.sums[row][i] : tile.sums[row][i] + total[i];
-              if (first + span < end) total[i] = sum;
-              else store(vectors + (topic + row) * width + at, sum, count);
+          if (tokens == end - begin && column + strip_columns<T> <= width) {
+            tile.each([&](int row, Index at, Vec<T> sum) __attribute__((always_inline)) {
+              store(vectors + (topic + row) * width + column + at, sum, lanes<T>);
             });
+          } else {
+            tile.each([&](int row, Index at, Vec<T> sum) __attribute__((always_inline)) {
+              Vec<T>& own = total[row * strip_vectors + at / lanes<T>];
+              own = first == begin ? sum : own + sum;
+            });
+            for (int row = 0; is_last && row < rows; ++row)
+              along<T>(min(strip_columns<T>, width - column), [&](Index at, Index count) {
+                store(vectors + (topic + row) * width + column + at, total[row * strip_vectors + at / lanes<T>], count);
+              });
+          }
+          total += rows * strip_vectors;
         });
         strip += tokens * strip_vectors;
       }

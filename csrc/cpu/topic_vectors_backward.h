@@ -30,7 +30,8 @@ class SoftmaxBackward {
           for (Index column = 0; column < width; column += depth)
             for (Index topic = 0; topic < topics; topic += vectors * lanes<T>) {
               transpose(document, topic, column, transposed[thread]);
-              align(begin, end, topic, column, transposed[thread]);
+              const Index next = document * topics + min(topic + vectors * lanes<T>, topics);
+              align(begin, end, topic, column, transposed[thread], static_cast<const S*>(call.grad_vectors) + next * width);
             }
         },
         ceil_div(topics, lanes<T>), [&](Index document, Index piece, int) { centre(document, piece * lanes<T>); });
@@ -54,27 +55,30 @@ class SoftmaxBackward {
   }
 
   // Those columns' part of g, for tokens [begin, end).
-  void align(Index begin, Index end, Index topic, Index column, const Vec<T>* right) const {
+  void align(Index begin, Index end, Index topic, Index column, const Vec<T>* right, const S* next) const {
     const Index columns = min(depth, width - column);
+    const char* coming = reinterpret_cast<const char*>(next);
     by_tiles<tile_rows<vectors>>(begin, end, [&](Index first, auto size) __attribute__((always_inline)) {
       constexpr int rows = size;
       const T* states[rows];
+      const S* later[rows];
       [[maybe_unused]] T widened[rows][depth];
       for (int row = 0; row < rows; ++row) {
         const S* state = state_of<S>(batch, first + row) + column;
+        later[row] = state_of<S>(batch, min(first + rows + row, batch.tokens - 1)) + column;
         if constexpr (std::is_same_v<S, T>) states[row] = state;
         else copy_row(state, batch.dtype, widened[row], Dtype::float32, columns), states[row] = widened[row];
       }
-      const Tile<T, rows, vectors> tile(states, 1, right, columns, [](Index) {});
-      TAE_UNROLL
-      for (int row = 0; row < rows; ++row) {
+      const Tile<T, rows, vectors> tile(states, 1, right, columns, [&](Index at) {
         TAE_UNROLL
-        for (int i = 0; i < vectors; ++i) {
-          const Index at = min(topic + i * lanes<T>, topics);
-          T* const g = grad_scores + (first + row) * topics + at;
-          store(g, column ? tile.sums[row][i] + load(g, topics - at) : tile.sums[row][i], topics - at);
-        }
-      }
+        for (int row = 0; row < rows; ++row) __builtin_prefetch(later[row] + at);
+        fetch<0, 2>(coming, 256), coming += 256;
+      });
+      tile.each([&](int row, Index lane, Vec<T> sum) __attribute__((always_inline)) {
+        const Index at = min(topic + lane, topics);
+        T* const g = grad_scores + (first + row) * topics + at;
+        store(g, column ? sum + load(g, topics - at) : sum, topics - at);
+      });
     });
   }
 
@@ -124,64 +128,98 @@ void sum_by_slot(const Batch& batch, const VectorGradients& call, const Block& t
   });
 }
 
-// Adds sum_i alpha_ij dc_i to a wide block of what comes through the keys, and writes the sum to `grad_values`.
-// `tokens` are the block's, by document and then by slot. A piece of work is one band of some slots, so each row is
-// summed by one thread, in the order of the documents.
+// Writes sum_i alpha_ij dc_i, summed over a slot's tokens, to the slots' rows of `grad_values`.
+//
+// A piece of work is one band of some slots, so each row is summed by one thread, in reading order. The sums lie in the
+// thread's own memory: in the rows themselves, threads would keep fetching each other's neighbouring bands.
 template <class S, class T = Wide<S>>
-void scatter_vectors(const Batch& batch, const VectorGradients& call, const Block& through_keys, const Use* tokens,
-                     S* grad_values) {
-  const Index topics = batch.topics, width = batch.width, bands = ceil_div(width, band_columns<T>);
-  const Use* const by_slot = first_use(batch, through_keys.begin);
-  const Index count = first_use(batch, through_keys.end) - by_slot;
-  const int threads = threads_for(batch, count);
-  const Index parts = threads == 1 ? 1 : ceil_div(bands % threads ? 4 * threads : threads, bands);
-  const auto first_slot = [&](Index part) {
-    return part == parts ? through_keys.end : slot_of(batch, by_slot[count * part / parts].token);
-  };
-  const auto total_of = [&](Index slot) { return static_cast<T*>(through_keys.block) + (slot - through_keys.begin) * width; };
-  const Scratch<T> packed(batch.threads, topics * band_vectors);
+class VectorScatter {
+  static constexpr Index span = 512;  // tokens that are listed at a time
 
-  const auto add_document = [&](const Use* own, Index length, Index band, Vec<T>* strip) {
-    const S* const grad_vectors = static_cast<const S*>(call.grad_vectors) + own->document * topics * width;
-    pack_band<T>([&](Index topic) { return grad_vectors + topic * width; }, topics, band, width, strip);
-    for (Index column = band; column < min(band + band_columns<T>, width); column += strip_columns<T>) {
-      by_tiles<tile_rows<strip_vectors>>(0, length, [&](Index first, auto size) __attribute__((always_inline)) {
+  const Batch& batch;
+  const VectorGradients& call;
+  const Index topics = batch.topics, width = batch.width, bands = ceil_div(width, band_columns<T>);
+  const int threads = threads_for(batch, batch.tokens);
+  // With an index each part passes over every document, so parts are few. Without one they are small, to stay in cache.
+  const Index parts = max(ceil_div(bands % threads ? 2 * threads : threads, bands), batch.slot_of ? 1 : batch.slots / 1024);
+  const Scratch<T> packed{threads, topics * band_vectors}, totals{threads, most_slots() * band_vectors};
+
+ public:
+  VectorScatter(const Batch& batch, const VectorGradients& call) : batch(batch), call(call) {}
+
+  void run() const {
+    parallel_runs(threads, parts * bands, [&](Index from, Index to, int thread) {
+      for (Index piece = from; piece < to; ++piece)
+        write_band(first_slot(piece / bands), first_slot(piece / bands + 1), piece % bands * band_columns<T>, thread);
+    });
+  }
+
+ private:
+  // Parts have about equally many tokens.
+  Index first_slot(Index part) const {
+    const Index use = batch.tokens * part / parts;
+    return use == batch.tokens ? batch.slots : slot_of(batch, batch.uses[use].token);
+  }
+  Index most_slots() const {
+    Index most = 0;
+    for (Index part = 0; part < parts; ++part) most = max(most, first_slot(part + 1) - first_slot(part));
+    return most;
+  }
+
+  void write_band(Index low, Index high, Index band, int thread) const {
+    std::memset(totals[thread], 0, (high - low) * band_vectors * vector_bytes);
+    for (Index token = batch.slot_of ? 0 : low, last = batch.slot_of ? batch.tokens : high; token < last;) {
+      const Index document = document_of(batch, token), end = min(min(token + span, last), batch.starts[document + 1]);
+      Index own[span], count = 0;
+      for (; token < end; ++token) own[count] = token, count += (low <= slot_of(batch, token)) & (slot_of(batch, token) < high);
+      if (count) add_tokens(document, own, count, low, band, thread);
+    }
+    for (Index slot = low; slot < high; ++slot) {
+      S* const target = static_cast<S*>(call.grad_values) + row_of(batch, slot) * width + band;
+      const Vec<T>* const total = totals[thread] + (slot - low) * band_vectors;
+      fetch<1>(target + 8 * width, band_columns<T> * sizeof(S));
+      along<T>(min(band_columns<T>, width - band),
+               [=](Index at, Index count) { store(target + at, total[at / lanes<T>], count); });
+    }
+  }
+
+  void add_tokens(Index document, const Index* tokens, Index count, Index low, Index band, int thread) const {
+    const S* const grad_vectors = static_cast<const S*>(call.grad_vectors) + document * topics * width;
+    pack_band<T>([&](Index topic) { return grad_vectors + topic * width; }, topics, band, width, packed[thread]);
+    Index fetched = 0;  // of the next document's dc
+    for (Index strip = 0; strip < band_vectors && band + strip * lanes<T> < width; strip += strip_vectors) {
+      by_tiles<tile_rows<strip_vectors>>(0, count, [&](Index first, auto size) __attribute__((always_inline)) {
         constexpr int rows = size;
         const T* alpha[rows];
-        T* totals[rows];
-        for (int row = 0; row < rows; ++row) {
-          alpha[row] = static_cast<const T*>(call.attention) + own[first + row].token * topics;
-          totals[row] = total_of(slot_of(batch, own[first + row].token));
-          for (Index at = 0; at < strip_columns<T>; at += 64 / sizeof(T)) __builtin_prefetch(totals[row] + column + at, 1);
-        }
-        const Tile<T, rows, strip_vectors> tile(alpha, 1, strip, topics, [](Index) {});
+        Vec<T>* total[rows];
         TAE_UNROLL
-        for (int row = 0; row < rows; ++row)
-          along_strip<T>(column, width, [&](int i, Index at, Index count) __attribute__((always_inline)) {
-            store(totals[row] + at, load(totals[row] + at, count) + tile.sums[row][i], count);
-          });
+        for (int row = 0; row < rows; ++row) {
+          alpha[row] = static_cast<const T*>(call.attention) + tokens[first + row] * topics;
+          total[row] = totals[thread] + (slot_of(batch, tokens[first + row]) - low) * band_vectors + strip;
+          fetch<1>(total[row], strip_vectors * vector_bytes);
+        }
+        const Tile<T, rows, strip_vectors> tile(alpha, 1, packed[thread] + strip * topics, topics, [&](Index topic) {
+          TAE_UNROLL
+          for (int row = 0; row < rows; ++row) fetch<0, 2>(alpha[row] + 24 * topics + topic, line_bytes);
+          for (const Index last = min(fetched + 2, topics); fetched < last; ++fetched)
+            fetch<0, 2>(grad_vectors + (topics + fetched) * width + band, band_columns<T> * sizeof(S));
+        });
+        tile.each([&](int row, Index at, Vec<T> sum) __attribute__((always_inline)) { total[row][at / lanes<T>] += sum; });
       });
-      strip += topics * strip_vectors;
     }
-  };
+  }
+};
 
-  parallel_runs(threads, parts * bands, [&](Index from, Index to, int thread) {
-    for (Index piece = from; piece < to; ++piece) {
-      const Index band = piece % bands * band_columns<T>, low = first_slot(piece / bands), high = first_slot(piece / bands + 1);
-      const auto is_own = [&](Index at) { return low <= slot_of(batch, tokens[at].token) && slot_of(batch, tokens[at].token) < high; };
-      for (Index first = 0, end; first < count; first = end) {
-        end = first + 1;
-        if (!is_own(first)) continue;
-        while (end < count && tokens[end].document == tokens[first].document && is_own(end)) ++end;
-        add_document(tokens + first, end - first, band, packed[thread]);
-      }
-      for (Index slot = low; slot < high; ++slot) {
-        S* const target = grad_values + row_of(batch, slot) * width + band;
-        const T* const source = total_of(slot) + band;
-        if (static_cast<const void*>(source) != target)
-          along<T>(min(band_columns<T>, width - band), [&](Index at, Index count) { store(target + at, load(source + at, count), count); });
-      }
-    }
+// Adds a wide block of what comes through the keys to the slots' rows of `grad_values`.
+template <class S, class T = Wide<S>>
+void add_rows(const Batch& batch, const Block& through_keys, S* grad_values) {
+  const Index begin = through_keys.begin, end = through_keys.end, width = batch.width;
+  parallel_for(threads_for(batch, end - begin), begin, end, [&](Index slot) {
+    const T* const source = static_cast<const T*>(through_keys.block) + (slot - begin) * width;
+    S* const target = grad_values + row_of(batch, slot) * width;
+    along<T>(width, [=](Index at, Index count) {
+      store(target + at, load(target + at, count) + load(source + at, count), count);
+    });
   });
 }
 

@@ -103,21 +103,22 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
     if not needs.softmax:
         return Gradients(None, None, None, None, *grad_gate)
 
+    grad_values = chunks.empty(chunks.rows, chunks.width, chunks.dtype) if needs.values else None
     pool_backward, scatter = kernels.pool_backward, kernels.scatter
     if inputs.with_vectors:
-        pool_backward, scatter = kernels.sum_by_slot, kernels.scatter_vectors
+        pool_backward, scatter = kernels.sum_by_slot, kernels.add_rows
         by_token = chunks.empty(kernels.tokens, chunks.topics, wide)
-        kernels.softmax_backward(
+        kernels.topic_vectors_backward(
             attention=saved.attention.data_ptr(),
             grad_vectors=upstream.output.data_ptr(),
             grad_scores=by_token.data_ptr(),
+            grad_values=address(grad_values),
             grad_score_bias=address(grad_score_bias),
         )
-    grad_values = chunks.empty(chunks.rows, chunks.width, chunks.dtype) if needs.values else None
     grad_key_weight = torch.zeros_like(chunks.key_weight, dtype=wide) if needs.key_weight else None
     grad_queries, grad_score_weight = torch.zeros_like(chunks.queries), torch.zeros_like(chunks.score_weight)
     sums = {"grad_queries": grad_queries.data_ptr(), "grad_score_weight": grad_score_weight.data_ptr()}
-    in_place = chunks.dtype == wide and chunks.slots == chunks.rows
+    in_place = chunks.dtype == wide and chunks.slots == chunks.rows and not inputs.with_vectors
 
     for begin, end in chunks.slot_ranges():
         grad_scores = chunks.buffer("grad_scores", end - begin, chunks.topics, wide)

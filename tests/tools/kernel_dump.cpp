@@ -71,13 +71,12 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
 
   Layout merging({dtype, values.data(), rows, width, 1, topics, 1}, indexed);
   merging.merge_repeats(bias.data()), merging.list_uses();
-  const VectorGradients of_vectors{merged.data(), values.data(), by_token.data(), nullptr};
+  const VectorGradients of_vectors{merged.data(), values.data(), by_token.data(), direct.data(), nullptr};
   Wide by_slot(scores);
   kernels.topic_vectors(merging.batch, {scores.data(), merged.data(), vectors.data()});
-  kernels.softmax_backward(merging.batch, of_vectors);
+  kernels.topic_vectors_backward(merging.batch, of_vectors);
   kernels.sum_by_slot(merging.batch, of_vectors, {0, slots, by_slot.data(), wide});
-  kernels.scatter_vectors(merging.batch, of_vectors, {0, slots, through_keys.data(), wide},
-                          merging.by_document(0, slots).data(), direct.data());
+  kernels.add_rows(merging.batch, {0, slots, through_keys.data(), wide}, direct.data());
 
   for (const Wide& result : {attention, summary, grad_logits, grad_bottleneck, merged}) print(sizeof(T), result);
   // These depend on what was rounded to the batch's dtype.
