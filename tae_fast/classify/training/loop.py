@@ -24,7 +24,7 @@ from tae_fast.classify.training import recipes
 from tae_fast.classify.training.learner import Learner
 from tae_fast.classify.training.optimizers import RowAdagrad
 from tae_fast.classify.training.progress import Say, shown
-from tae_fast.classify.training.shortlist import shortlisted
+from tae_fast.classify.training.shortlist import Shortlists
 
 SORTED_AT_ONCE = 16  # batches, where documents of like lengths go together
 RECENCY = 3  # snapshot n weighs in the average about as n ** (RECENCY - 1)
@@ -84,6 +84,9 @@ class Trainer:
         self.documents, self.cuts = Documents.of(texts, classifier.vocabulary, settings), texts.cuts
         self.labels = Lists.number(corpus.labels, classifier.label_counts)[0]
         self.steps_per_epoch = math.ceil(len(self.training) / settings.batch_size)
+        head, self.shortlists = self.network.head, None
+        if 0 < settings.shortlist < head.out_features:
+            self.shortlists = Shortlists(classifier.frequencies.numpy(), settings.shortlist, head.groups)
 
     @property
     def finished(self) -> bool:
@@ -107,8 +110,8 @@ class Trainer:
         labels, pairs = self.labels[mine], len(chosen) * len(classifier.label_counts)
         targets = Targets(torch.from_numpy(labels.owners), torch.from_numpy(labels.values).long())
         floor = settings.gradient_floor if head.weight.is_cpu else 0.0  # a GPU multiplies faster than it picks
-        if floor and 0 < settings.shortlist < head.out_features:
-            targets = shortlisted(targets, classifier.frequencies, len(mine), settings.shortlist, head.groups)
+        if floor and self.shortlists:
+            targets = self.shortlists.draw(targets, len(mine))
         scale = self.recipe.loss_scale(pairs)
         loss = self.learner.learn(self.documents.batch(mine), targets, scale, floor)
         for optimizer in self.optimizers.each():
