@@ -167,7 +167,7 @@ class Trainer:
         self._round_tables()
         chances = self.classifier.frequencies.clamp(max=1 - 1 / (self.classifier.documents + 1))
         ignorant = (torch.special.entr(chances) + torch.special.entr(1 - chances)).mean().item()
-        sums = torch.stack([weight.sum().float() for _, _, weight in self._weights()])
+        sums = torch.stack([weight.sum().float() for _, weight, _ in self._weights()])
         limit = max(DIVERGED * ignorant, 2 * (self.run.history[0]["loss"] if self.run.history else first))
         if not (loss <= limit < math.inf and sums.isfinite().all()):
             raise SettingError(f"training diverged {when}, which was not saved; try a lower {{}}", "learning_rate")
