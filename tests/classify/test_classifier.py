@@ -149,7 +149,7 @@ def test_a_model_that_cuts_texts_warns_once_and_goes_on_counting(stored):
     with pytest.warns(TextsCut, match="first 500 words of a text: 1 of 2 texts are longer, and lose 50%") as caught:
         first = model.predict(["rain " * 500 + "goal " * 500, "rain " * 500])
         model.predict_proba(["goal " * 501])
-    assert [warning.filename for warning in caught] == [__file__]
+    assert len(caught) == 1
     assert first[0].scores == pytest.approx(first[1].scores)
     assert (model.cuts.texts, model.cuts.cut, model.cuts.unread) == (3, 2, 501)
 

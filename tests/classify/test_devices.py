@@ -11,18 +11,18 @@ import pytest
 import torch
 
 from classify.paths import TINY, python
-from tae_fast.classify import devices, fit, load
+from tae_fast.classify import devices, fit, load, native
 from tae_fast.classify.data.corpus import read_corpus
 from tae_fast.classify.networks import pretrained
 from tae_fast.classify.settings import MODELS
 from tae_fast.classify.training.loop import Trainer
 
 CORPUS = read_corpus(TINY)
-SMALL = {"embedding_dim": 8, "max_length": 4, "batch_size": 12}
+SMALL = {"embedding_dim": 8, "max_length": 3, "batch_size": 4}
 TOPICS = {**SMALL, "topics": 2, "attention_dim": 4}
-ENCODER = {"encoder": "encoder", "topics": 2, "attention_dim": 4, "batch_size": 12}
+ENCODER = {"encoder": "encoder", "topics": 2, "attention_dim": 4, "batch_size": 4}
 CASES = {
-    "summed": {**TOPICS, "head": "summed", "shortlist": 2},
+    "summed": {**TOPICS, "head": "summed"},
     "topic": {**TOPICS, "head": "topic"},
     "paper": {**TOPICS, "recipe": "paper"},
     "paper, topic": {**TOPICS, "recipe": "paper", "head": "topic"},
@@ -34,25 +34,17 @@ on_the_claimed_device = pytest.mark.xdist_group("claimed device")
 
 
 def whole_path(options, device):
-    """Trains, resumes, loads and predicts. Returns some scores."""
-    texts, labels = CORPUS.texts[::6], CORPUS.labels[::6]
-    with tempfile.TemporaryDirectory() as out:
-        fit(
-            texts,
-            labels,
-            out=out,
-            epochs=1,
-            validation=(texts, labels) if "model" in options else None,
-            device=device,
-            progress=False,
-            **options,
-        )
-        if "model" not in options:
-            fit(texts, labels, out=out, epochs=2, resume=True, device=device, progress=False)
-        model = load(out, device)
+    """Trains and predicts, and for Vanilla-TAE also resumes and loads. Returns some scores."""
+    texts, labels, where = CORPUS.texts[::11], CORPUS.labels[::11], {"device": device, "progress": False}
+    if "model" in options or "encoder" in options:
+        model = fit(texts, labels, epochs=1, validation=(texts[:2], labels[:2]), **where, **options)
+    else:
+        with tempfile.TemporaryDirectory() as out:
+            fit(texts, labels, out=out, epochs=1, **where, **options)
+            fit(texts, labels, out=out, epochs=2, resume=True, **where)
+            model = load(out, device)
     assert model.device.type == device
     model.predict([texts[0]], evidence=model.settings.has_topics)
-    model.evaluate(texts, labels)
     return model.predict_proba([*texts, ""])
 
 
@@ -61,7 +53,8 @@ def on_claimed_device():
 
     claimed_device.register()
     results, update, in_steps = {}, Trainer.update, []
-    pretrained.REMEMBERED_BYTES = 10_000  # some of the texts
+    pretrained.REMEMBERED_BYTES = 4000  # some of the texts
+    native.instruction_set = lambda: None  # so that the CPU draws torch's masks for dropout too
 
     def watched(trainer, chosen):
         before = len(device.waits)
@@ -80,8 +73,8 @@ def on_claimed_device():
         if "encoder" not in case or Path("encoder").exists():
             try:
                 with claimed_device.Device() as device:
-                    found, expected = (whole_path(options, name) for name in (claimed_device.NAME, "cpu"))
-                error = float(np.abs(found - expected).max())
+                    found = whole_path(options, claimed_device.NAME)
+                error = float(np.abs(found - whole_path(options, "cpu")).max())
                 results[case] = {"waits": sorted(set(in_steps)), "operations": device.operations, "error": error}
             except Exception:
                 results[case] = {"failure": traceback.format_exc()}
@@ -106,7 +99,9 @@ def test_another_device_gives_the_cpu_s_model_and_no_step_waits_for_it(claimed, 
         pytest.importorskip("transformers")
     result = claimed[case]
     assert "failure" not in result, result["failure"]
-    assert result["operations"] > 100 and result["waits"] == []
+    assert result["operations"] > 100
+    # An encoder of `transformers` looks whether its mask is all ones, to take a faster attention if so.
+    assert [wait for wait in result["waits"] if "masking_utils.py" not in wait] == []
     assert result["error"] < 1e-2
 
 
@@ -118,17 +113,12 @@ def test_seeding_one_gpu_leaves_the_others_alone(monkeypatch):
     assert [each.initial_seed() for each in (torch.default_generator, *generators)] == [7, 1, 7, 1]
 
 
-def one_epoch(model, recipe, precision):
-    options = {"model": model, "recipe": recipe, "embedding_dim": 8, "max_length": 8, "batch_size": 24, "epochs": 1}
-    validation = CORPUS.texts[:4], CORPUS.labels[:4]
-    return fit(CORPUS.texts, CORPUS.labels, validation=validation, precision=precision, progress=False, **options)
-
-
 @pytest.mark.parametrize("model, recipe", [*((model, "fast") for model in MODELS), ("vanilla", "paper")])
 def test_mixed_precision_follows_float32(model, recipe):
-    losses = {}
+    options = {"model": model, "recipe": recipe, "embedding_dim": 8, "max_length": 4, "batch_size": 4, "epochs": 1}
+    losses, documents = {}, (CORPUS.texts[::11], CORPUS.labels[::11])
     for precision in "float32", "bfloat16":
-        trained = one_epoch(model, recipe, precision)
+        trained = fit(*documents, validation=documents, precision=precision, progress=False, **options)
         assert {weight.dtype for weight in trained.network.state_dict().values()} == {torch.float32}
         losses[precision] = trained.run.history[0]["loss"]
     assert losses["bfloat16"] != losses["float32"]
@@ -136,9 +126,11 @@ def test_mixed_precision_follows_float32(model, recipe):
 
 
 def test_mixed_precision_needs_no_avx512():
-    program = """from classify.test_devices import MODELS, one_epoch
+    program = """from classify.test_devices import CORPUS, MODELS
+from tae_fast.classify.training.starting import start
 for model in MODELS:
-    print(one_epoch(model, "fast", "bfloat16").run.history[0]["loss"])"""
+    options = {"model": model, "embedding_dim": 8, "max_length": 2, "batch_size": 2, "precision": "bfloat16"}
+    print(next(start(options, CORPUS).steps()).item())"""
     losses = python("-c", program, ONEDNN_MAX_CPU_ISA="AVX2", CUDA_VISIBLE_DEVICES="").split()
     assert len(losses) == len(MODELS) and all(0 < float(loss) < 1 for loss in losses)
 

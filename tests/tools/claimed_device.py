@@ -43,8 +43,9 @@ class Device(TorchDispatchMode):
         self.waits, self.operations = [], 0
 
     def _wait(self, function):
-        line = [frame for frame in traceback.extract_stack() if "tae_fast" in frame.filename][-1:]
-        self.waits.append(f"{function} {line}")
+        frames = (each for each in reversed(traceback.extract_stack()) if each.filename != __file__)
+        caller = next(each for each in frames if not each.filename.startswith(torch.__path__[0]))
+        self.waits.append(f"{function} at {caller.filename}:{caller.lineno}")
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         keywords, operation = dict(keywords or {}), function.overloadpacket

@@ -251,7 +251,8 @@ def test_one_label_each_gets_one_answer_accuracy_and_confusions(train, cli, tmp_
 def test_later_files_are_split_by_the_training_file_s_rule(train, cli, tmp_path):
     (data := tmp_path / "train.csv").write_text("text,labels\n" + 'rain,"wet, cold/grey"\nsun,dry\n' * 20)
     (test := tmp_path / "test.csv").write_text('text,labels\nrain,"grey/new, odd"\nsun,dry\n')
-    assert train(model := tmp_path / "model", "--label-separator", "/", data=data).status == 0
+    model = tmp_path / "model"
+    assert train(model, "--label-separator", "/", data=data).status == 0
     scores = json.loads(cli("evaluate", model, test, "--json", "--per-label", "--threshold", 1).out)
     assert set(scores["labels"]) == {"grey", "new, odd", "dry"}
     assert load(model).evaluate(["rain", "sun"], ["grey/new, odd", "dry"], threshold=1, per_label=True) == scores

@@ -177,7 +177,7 @@ def test_only_vanilla_can_be_frozen():
 
 def attended(layer, states, bias=0.0):
     """Equations (2) to (4) on one document: [L, D] to [N, D]."""
-    queries = layer.topics @ layer.query_weight.T + layer.query_bias
+    queries = nn.functional.linear(layer.topics, layer.query_weight, layer.query_bias)
     scores = torch.tanh(queries[:, None] + states @ layer.key_weight.T) @ layer.score_weight
     return (scores + bias).softmax(1) @ states
 

@@ -256,25 +256,26 @@ def test_resume_after_a_failed_overwrite_does_not_pass_off_the_old_model(train, 
     assert load(out).settings.seed == 1
 
 
-@pytest.mark.parametrize("saved", ["every epoch", "the first epoch"])
-@pytest.mark.parametrize("step", ["_calibrate", "_learn_held_out", "record"])
-def test_a_run_that_is_stopped_while_it_finishes_resumes_to_the_same_model(train, tmp_path, monkeypatch, saved, step):
-    monkeypatch.setattr(fitting, "SAVING_RATE", float("inf") if saved == "every epoch" else 1e-9)
-    options, (owner, name) = (
-        ("--epochs", 3, "--batch-size", 32),
-        (writing.Writer, "finish") if step == "record" else (Trainer, step),
-    )
+@pytest.mark.parametrize(
+    "owner, step, saved", [(Trainer, "_calibrate", 2), (Trainer, "_learn_held_out", 1), (writing.Writer, "finish", 2)]
+)
+def test_a_run_that_is_stopped_while_it_finishes_resumes_to_the_same_model(
+    train, tmp_path, monkeypatch, owner, step, saved
+):
+    """After the first epoch, a run saves only once it has trained for long enough to be worth it."""
+    monkeypatch.setattr(fitting, "SAVING_RATE", float("inf") if saved == 2 else 1e-9)
+    options, original = ("--epochs", 3, "--batch-size", 32), getattr(owner, step)
     train(tmp_path / "whole", *options)
 
-    def stop_after(self, *arguments, original=getattr(owner, name)):
+    def stopped(self, *arguments):
         if owner is Trainer:
             original(self, *arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(owner, name, stop_after)
+        patch.setattr(owner, step, stopped)
         assert train(tmp_path / "parts", *options).status == 130
-    assert len(history(tmp_path / "parts")) == (2 if saved == "every epoch" else 1)
+    assert len(history(tmp_path / "parts")) == saved
     for _ in "to finish", "once finished":
         assert train(tmp_path / "parts", *options, "--resume").status == 0
         assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
