@@ -19,6 +19,7 @@ CASES = {
     "per-topic, fp32": {"dtype": "float32", "per_topic": True, "feature_gate": True},
     "per-topic, bf16": {"dtype": "bfloat16", "per_topic": True, "feature_gate": True},
 }
+HEAD = {"width": 256, "topics": 128, "attention_dim": 32, "biased": True, "upstream": ("topic_vectors",)}
 
 
 def row(*cells: object) -> str:
@@ -26,11 +27,14 @@ def row(*cells: object) -> str:
 
 
 def main() -> None:
-    print(f"Triton {compiler.triton.__version__}, sm_90, B=40, L=500, D=300, N=30, A=256\n")
+    print(f"Triton {compiler.triton.__version__}, sm_90, B=40, L=500, D=300, N=30, A=256.")
+    print("The head takes topic vectors with a score bias, at D=256, N=128, A=32.\n")
     calls = [row("case", "layout", "Triton launches in the forward", "in the backward")]
     loops = [row("case", "layout", "kernel", "tanh", "instructions for each term", "special-function ones among them")]
     kernels = [row("case", "layout", "kernel", "warps", "registers", "spilled bytes", "shared KB", "tensor cores")]
-    for (title, fields), layout in itertools.product(CASES.items(), ("padded", "packed", "indexed")):
+    cases = list(itertools.product(CASES.items(), ("padded", "packed", "indexed")))
+    cases += [((f"head, {dtype}", HEAD | {"dtype": dtype}), "indexed") for dtype in ("float32", "bfloat16")]
+    for (title, fields), layout in cases:
         case = compiler.Case(**fields, layout=layout)
         calls.append(row(title, layout, *map(len, compiler.launches_of(case))))
         for _, launch in compiler.distinct_launches([case]):

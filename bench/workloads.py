@@ -27,7 +27,7 @@ class Workload:
         layer = self.layer if layer is None else layer
         if not self.training:
             return torch.no_grad()(lambda: form(layer, self.hidden, **self.layout))
-        leaves = [self.hidden, *layer.parameters()]
+        leaves = [self.hidden, *layer.parameters(), *(given for given in self.layout.values() if given.requires_grad)]
         gradient = torch.randn_like(form(layer, self.hidden, **self.layout))
         return lambda: torch.autograd.grad(form(layer, self.hidden, **self.layout), leaves, gradient, allow_unused=True)
 

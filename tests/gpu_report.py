@@ -27,15 +27,19 @@ from gpu_tables import DTYPES, render
 
 SECONDS = 530
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-PARITY = [f"tests/layer/test_{name}.py" for name in ("parity", "accuracy", "hard_inputs", "layouts")]
-PARITY += [f"tests/backends/test_{name}.py" for name in ("cuda", "triton")]
 INSIDE_TORCH = [f"tests/layer/test_{name}.py" for name in ("graphs", "transforms", "module", "released")]
+PARITY = sorted({f"tests/layer/{path.name}" for path in ROOT.glob("tests/layer/test_*.py")} - set(INSIDE_TORCH))
+CUDA, TRITON, VECTORS, CONTEXT, FALLBACK = (
+    f"tests/backends/test_{name}.py" for name in ("cuda", "triton", "gpu_vectors", "gpu", "fallback")
+)
+PARITY += [CUDA, TRITON, VECTORS]
 # Each of these compiles its peers for some seconds.
 LAYER = [
     "test_shared and step",
     "test_per_topic and step and not padding and not products",
     "test_packed or test_indexed and step",
     "test_graph_replay or test_bags or test_entropy_loss",
+    "test_head_vectors or test_head_score_bias",
 ]
 FAMILIES = ["vectors", "cnn", "lstm", "transformer"]  # of Table 6
 FOREIGN_KERNELS = ["2at6native", "2at4cuda", "at_cuda_detail", "cublas", "cutlass", "gemm", "nvjet"]  # in mangled names
@@ -101,7 +105,7 @@ def build(setting):
     commands = [configure, ["cmake", "--build", tree, "--clean-first", "-j", str(setting.cores)]]
     triton = [
         *(sys.executable, "tests/tools/gpu_kernels.py", *(["--most", "8"] if setting.rehearse else [])),
-        *(setting.architecture, str(setting.cores), *PARITY, "tests/backends/test_gpu.py"),
+        *(setting.architecture, str(setting.cores), *PARITY, CONTEXT),
         *("-k", "triton-gpu" + " and test_gradcheck" * setting.rehearse),
     ]
     return [
@@ -121,12 +125,20 @@ def context(setting):
     both = "cuda-emulated" if setting.rehearse else "(triton-gpu or cuda-gpu)"
     products = "cpu" if setting.rehearse else "products-gpu"
     return [
-        setting.tests("large", ["tests/backends/test_gpu.py"], f"{both} and large_batch"),
-        setting.tests("streams, graphs, races, asserts", ["tests/backends/test_gpu.py"], f"{both} and not large_batch", 1 / 2),
+        setting.tests("large", [CONTEXT], f"{both} and large_batch"),
+        setting.tests("streams, graphs, races, asserts", [CONTEXT], f"{both} and not large_batch", 1 / 2),
         setting.tests("inside torch", INSIDE_TORCH, both, 3 / 8, briefly="test_module"),
         setting.tests("products", ["tests/backends/test_gpu_products.py"], products),
-        Job("fallback", [[*PYTEST, "tests/backends/test_fallback.py", *(["-k", "compiler"] if setting.rehearse else [])]]),
+        Job("fallback", [[*PYTEST, FALLBACK, *(["-k", "compiler"] if setting.rehearse else [])]]),
     ]
+
+
+def classifier(setting):
+    """Triton compiles for each model and precision, so these tests share the cores."""
+    files = ["--slow", "tests/backends/test_gpu_classifier.py"]
+    if setting.rehearse:
+        return [setting.tests("cpu", files, "not triton-gpu and not cuda-gpu")]
+    return [setting.tests(target, files, target, 1 / 3) for target in setting.targets]
 
 
 def sanitizer(setting):
@@ -147,8 +159,10 @@ def sanitizer(setting):
             watcher += [word for name in FOREIGN_KERNELS for word in ("--kernel-name-exclude", f"kns={name}")]
         return Job(f"{name} {tool}", [command if setting.rehearse else watcher + command], environment, evidence, skip)
 
-    merges = [*PYTEST, "tests/backends/test_triton.py", "-k", "triton-gpu"]  # their small tiles reach every merge of programs
+    merges = [*PYTEST, TRITON, VECTORS, "-k", "triton-gpu"]  # their small tiles reach every merge of programs
     jobs = [watched("Triton's own tests", tool, merges, "passed") for tool in tools[:2]]
+    products = [*PYTEST, VECTORS, "-k", "cuda-gpu"]
+    jobs += [watched("CUDA's topic vectors", tool, products, "passed") for tool in tools[:2]]
     for target, tool, architecture in product(setting.targets, tools, ["shared-topic", "per_topic-feature"]):
         workload = [sys.executable, "-m", "emulated_cuda.workload", target, "--brief", "--architectures", architecture]
         jobs.append(watched(f"{target} {architecture}", tool, workload, "steps done"))
@@ -162,7 +176,7 @@ def benchmarks(setting, name, files, selection, *options, environment=None):
 
 
 def layer_benchmarks(setting, name, selection, *options, **keywords):
-    files = "bench/test_encoder.py", "bench/test_layouts.py"
+    files = "bench/test_encoder.py", "bench/test_layouts.py", "bench/test_gpu_head.py"
     return benchmarks(setting, name, files, selection, *options, **keywords)
 
 
@@ -218,6 +232,7 @@ CHECKS = {
     "build": Stage(build, 160),
     "parity": Stage(parity, 50),
     "context": Stage(context, 70),
+    "classifier": Stage(classifier, 40),
     "sanitizer": Stage(sanitizer, 50),
 }
 TIMINGS = {

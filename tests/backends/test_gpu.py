@@ -8,7 +8,6 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -26,7 +25,6 @@ from problems import (
 )
 from tae_fast import functional
 
-TESTS = Path(__file__).resolve().parents[1]
 ON_GPU = [target for target in targets.GPU_CODE if target.device == "cuda"]
 REHEARSAL = next(target for target in targets.GPU_CODE if target.name == "cuda-emulated")
 PAPER = {"batch": 40, "length": 500, "width": 300, "topics": 30, "attention_dim": 256}
@@ -44,10 +42,10 @@ def on_gpu(target):
 
 
 def make_sized(target, architecture, batch=PAPER["batch"], **options):
-    """At the paper's sizes, and with a gradient for every result unless the input is padded."""
+    """At the paper's sizes, and unless the input is padded with a score bias and a gradient for every result."""
     sizes = {"batch": 2, "length": 40} if target.simulated else PAPER | {"batch": batch if on_gpu(target) else 2}
     extras = () if options.get("layout", "padded") == "padded" else EXTRAS
-    return make_problem(target, architecture, extras=extras, **sizes, **options)
+    return make_problem(target, architecture, extras=extras, biased=bool(extras), **sizes, **options)
 
 
 class Step:
@@ -60,6 +58,8 @@ class Step:
         problem.mask = (torch.arange(length) < lengths[:, None]).long().to(target.device)  # as a tokenizer's
         self.problem, self.backend = problem, target.backend
         given = problem.tensors | problem.arguments(problem.tensors["hidden"], layout)
+        if "score_bias" in given:
+            given["score_bias"] = given["score_bias"][problem.real]
         self.tensors = {name: tensor.clone() for name, tensor in given.items() if tensor is not None}
 
     def __call__(self):
@@ -305,7 +305,7 @@ def test_bad_input_ends_in_an_assert(gpu, message):
     """In a child, since the assert ends its process's CUDA context."""
     if not on_gpu(gpu) and (not gpu.simulated or message not in ("additive mask", "index must lie in")):
         pytest.skip("needs a GPU")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", CHILD, gpu.name, *map(str, BAD_INPUTS[message])]
     child = subprocess.run(command, capture_output=True, text=True, env=environment)
     said = child.stdout + child.stderr

@@ -96,8 +96,8 @@ def selections(jobs, *files):
 def test_the_real_jobs_select_every_gpu_test_once(tmp_path):
     setting = Setting(tmp_path, False, MACHINE, 16)
     assert setting.targets == [target.name for target in targets.GPU_CODE if target.device == "cuda"]
-    files = sorted((gpu_jobs.ROOT / "tests").glob("test_*.py"))
-    tests, chosen = selections(gpu_report.parity(setting) + gpu_report.context(setting), *files)
+    jobs = gpu_report.parity(setting) + gpu_report.context(setting) + gpu_report.classifier(setting)
+    tests, chosen = selections(jobs, "tests")
     assert all(chosen)
     assert sorted(test for each in chosen for test in each) == sorted(test for test in tests if "-gpu" in test)
 
@@ -105,7 +105,7 @@ def test_the_real_jobs_select_every_gpu_test_once(tmp_path):
 def test_each_timed_benchmark_is_warmed_up_once(tmp_path):
     setting = Setting(tmp_path, False, MACHINE, 16)
     timed = [job for stage in ("bfloat16", "float32", "table6") for job in gpu_report.STAGES[stage].make_jobs(setting)]
-    files = [f"bench/test_{name}.py" for name in ("encoder", "layouts", "table6")]
+    files = [f"bench/test_{name}.py" for name in ("encoder", "layouts", "gpu_head", "table6")]
     _, chosen = selections(timed + gpu_report.warm_up(setting), *files)
     assert all(chosen)
     timed, warmed = (sorted(test for each in part for test in each) for part in (chosen[:3], chosen[3:]))

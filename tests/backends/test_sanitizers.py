@@ -44,7 +44,7 @@ def watch(sanitizers, module, *targets, threads=1):
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),
         "OPENBLAS_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path]),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     # These runtimes need a fixed address layout on kernels that randomise many bits of it.
     fixed_layout = ["setarch", platform.machine(), "-R"]
