@@ -27,6 +27,8 @@ def load(name: str, device: torch.device) -> Backend:
         if device.type not in NATIVE_MODULE:
             raise BackendUnavailable(f"the native backend takes CPU and CUDA tensors, but these are on {device}.")
         name = NATIVE_MODULE[device.type]
+    elif name == "reference":  # `functional` runs it outside the op, but any caller may ask whether it can run
+        name = "fallback"
     elif name == "triton":
         try:
             importlib.import_module("triton")
