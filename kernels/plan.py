@@ -89,6 +89,7 @@ class Plan(NamedTuple):
     group: int  # BN
     forward_warps: int
     pairs: int  # BP
+    sweep_span: int  # the rows that are dealt to a program of the sweep at a time
     sweep_tokens: int  # BT
     sweep_columns: int  # BA
 
@@ -101,6 +102,7 @@ class Plan(NamedTuple):
     # The elements of a weight's gradient that one program sums. W3 is large and has few partial sums.
     sum_columns: int
     key_sum_columns: int
+    sum_blocks: int  # the programs for all weights but W3
 
     # The topic vectors' products. A program of the forward sums over at least `vector_span` tokens.
     vector_span: int
@@ -136,7 +138,8 @@ def make_plan(
     block = tiles.block if hardware == "interpreter" else tiles.block // narrowing
     vector_block = tiles.vector_block // (2 if itemsize == 8 else 1)
     one_topic = per_topic and not scored
-    gated = width if feature_gate else topics
+    gated, key_dim = width if feature_gate else topics, topics * attention_dim if per_topic else attention_dim
+    sum_columns, weights = 128 * tiles.stride, (topics * attention_dim, key_dim, gate_dim * gated, gate_dim * gated)
 
     def rows(size: int, registers: int) -> int:
         """As many rows as fit into `registers` of each thread."""
@@ -149,7 +152,7 @@ def make_plan(
         attention_dim=attention_dim,
         gate_dim=gate_dim,
         gated=gated,
-        key_dim=topics * attention_dim if per_topic else attention_dim,
+        key_dim=key_dim,
         per_topic=per_topic,
         feature_gate=feature_gate,
         ptx=hardware in ("ampere", "turing"),
@@ -169,13 +172,16 @@ def make_plan(
         group=1 if one_topic else min(_padded(topics), tiles.group // 4 if itemsize == 8 else tiles.group),
         forward_warps=tiles.product_warps if one_topic else tiles.warps,
         pairs=tiles.pairs,
+        # Few columns make few programs, unless each has few rows.
+        sweep_span=min(tiles.span, max(16, _padded(attention_dim) // 2) * tiles.stride**2),
         sweep_tokens=tiles.sweep_tokens,
-        sweep_columns=32 * tiles.sweep_warps,
+        sweep_columns=max(32, min(32 * tiles.sweep_warps, _padded(attention_dim))),
         block=block,
         depth=tiles.depth_bytes // itemsize,
         product_warps=tiles.product_warps,
         stages=tiles.stages if tensor_cores else 1,
-        sum_columns=128 * tiles.stride,
+        sum_columns=sum_columns,
+        sum_blocks=sum(-(-size // sum_columns) for size in weights),
         key_sum_columns=1024 * tiles.stride**2,
         vector_span=max(4 * tiles.span, 4 * _padded(topics)),  # so partial sums stay under half of [T, D]
         vector_tokens=vector_block,

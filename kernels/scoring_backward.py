@@ -57,8 +57,8 @@ def _sweep(
         lifts = 2 * queries * reciprocal(1 + queries, plan)
     # The plain tanh needs more registers for a term, which the factored loop would have to reserve too.
     size: tl.constexpr = plan.sweep_tokens if factored else max(plan.sweep_tokens // 2, 1)
-    for start in steps(part * plan.span, row_count, parts * plan.span):
-        first, last = real_extent(real_ptr, start, row_count, plan.span)
+    for start in steps(part * plan.sweep_span, row_count, parts * plan.sweep_span):
+        first, last = real_extent(real_ptr, start, row_count, plan.sweep_span)
         for step in steps(first, last, size):
             within = step + tl.arange(0, size)[:, None]
             rows = start + within  # [BT, 1]

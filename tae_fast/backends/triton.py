@@ -90,11 +90,18 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
             _score_rows(inputs, None if projected_apart else keys, scores, scoring_plan, tiles)
         attention, summary = scores.new_empty(total, plan.topics), scores.new_empty(documents, plan.gated)
         output = values.new_empty(documents, plan.width)
-        pooling = dict(
-            layout_of(tokens), score_bias_ptr=inputs.score_bias, gate_down_ptr=inputs.gate_down,
-            gate_up_ptr=inputs.gate_up, scores_ptr=scores, partials_ptr=partials, tickets_ptr=tickets,
-            attention_ptr=attention, summary_ptr=summary, output_ptr=output, longest=longest,
-        )  # fmt: skip
+        pooling = layout_of(tokens) | {
+            "score_bias_ptr": inputs.score_bias,
+            "gate_down_ptr": inputs.gate_down,
+            "gate_up_ptr": inputs.gate_up,
+            "scores_ptr": scores,
+            "partials_ptr": partials,
+            "tickets_ptr": tickets,
+            "attention_ptr": attention,
+            "summary_ptr": summary,
+            "output_ptr": output,
+            "longest": longest,
+        }
         runtime.launch(
             forward_kernel, tile_slots * ceil_div(plan.topics, plan.group), plan,
             plan.forward_warps, plan.stages, ALL_REGISTERS if plan.forward_warps < plan.warps else None,

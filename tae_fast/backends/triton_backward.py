@@ -67,7 +67,7 @@ def _divide(values: Tensor, needs: Needs, plan: Plan, tiles: Tiles) -> _Division
     if not needs.scoring:
         return _Division(0, 0, 0, 0)
     chunk = chunk_size(values, plan, tiles)
-    parts = ceil_div(chunk, plan.block) if plan.per_topic else min(ceil_div(chunk, plan.span), tiles.sweep_parts)
+    parts = ceil_div(chunk, plan.block) if plan.per_topic else min(ceil_div(chunk, plan.sweep_span), tiles.sweep_parts)
     if not (needs.key_weight and plan.tensor_cores):
         return _Division(chunk, parts, 0, 0)
     blocks = ceil_div(plan.width, plan.block) * ceil_div(plan.key_dim, plan.block)
@@ -217,8 +217,7 @@ def _scoring_backward(
 
 def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
     """The four small gradients are computed together or not at all, which saves compilations."""
-    tokens, queries, key_weight, score_weight = inputs.tokens, inputs.queries, inputs.key_weight, inputs.score_weight
-    gate_down, gate_up = inputs.gate_down, inputs.gate_up
+    tokens, key_weight = inputs.tokens, inputs.key_weight
     plan, tiles = plan_of(inputs)
     division = _divide(tokens.values, needs, plan, tiles)
     with runtime.device_guard(tokens.values.device):
@@ -232,13 +231,12 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
         if not (division.product_parts or needs.queries or needs.score_weight or needs.gate_down or needs.gate_up):
             return Gradients(grad_values, None, grad_key_weight, None, None, None, grad_score_bias)
 
-        small = [torch.empty_like(weight) for weight in (queries, score_weight, gate_down, gate_up)]
-        programs = sum([ceil_div(gradient.numel(), plan.sum_columns) for gradient in small])
-        summed = None
+        grad_queries, grad_score_weight = torch.empty_like(inputs.queries), torch.empty_like(inputs.score_weight)
+        grad_down, grad_up = torch.empty_like(inputs.gate_down), torch.empty_like(inputs.gate_up)
+        programs, summed = plan.sum_blocks, None
         if division.product_parts:
             summed = grad_key_weight = torch.empty_like(key_weight)
-            programs += ceil_div(summed.numel(), plan.key_sum_columns)
-        grad_queries, grad_score_weight, grad_down, grad_up = small
+            programs += ceil_div(plan.key_dim * plan.width, plan.key_sum_columns)
         runtime.launch(
             reduction_kernel, programs, plan, plan.warps,
             query_partials_ptr=buffers.query_partials, score_partials_ptr=buffers.score_partials,

@@ -34,6 +34,7 @@ class _Compiled(NamedTuple):
     metadata: Any
     stream_of: Callable[[int], int]
     kernel: Any  # which unloads its function when it dies
+    plan: Plan | None  # whose `id` is in the key, as its hash would take longer, and so must not pass to another
 
 
 _compiled: dict[tuple[Any, ...], _Compiled] = {}  # see `launch`
@@ -137,15 +138,15 @@ def launch(
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
     dtypes = [None if tensor is None else tensor.dtype for tensor in pointers]
     device = pointers[0].get_device()
-    key = kernel.fn, plan, warps, stages, registers, device, *dtypes
+    key = kernel.fn, id(plan), warps, stages, registers, device, *dtypes
     usual = REMEMBERS and gcd(16, *addresses) == 16 and max(numbers) < 2**31 and not _is_profiled()
     if usual and (compiled := _compiled.get(key)) is not None:
         stream, rest = compiled.stream_of(device), numbers if plan is None else (*numbers, plan)
         compiled.run(programs, 1, 1, stream, compiled.function, compiled.metadata, None, None, None, *addresses, *rest)
         return
 
-    if key in _refused:  # Triton would spend seconds to fail again
-        raise SizesUnsupported(_refused[key])
+    if (plan, key) in _refused:  # Triton would spend seconds to fail again
+        raise SizesUnsupported(_refused[plan, key])
     if torch.version.hip and programs * warps * 64 >= 2**32:
         raise ValueError(
             f"this input needs {programs:,} programs, but an AMD GPU launches under {2**26 // warps:,}. "
@@ -169,11 +170,11 @@ def launch(
             raise
         refusal = _unavailable(error, of_one_kernel=True)
         if isinstance(refusal, SizesUnsupported):
-            _refused[key] = str(refusal)
+            _refused[plan, key] = str(refusal)
         raise refusal from error
     if usual:
         stream_of = triton.runtime.driver.active.get_current_stream
-        _compiled[key] = _Compiled(compiled.run, compiled.function, compiled.packed_metadata, stream_of, compiled)
+        _compiled[key] = _Compiled(compiled.run, compiled.function, compiled.packed_metadata, stream_of, compiled, plan)
 
 
 def _is_profiled() -> bool:

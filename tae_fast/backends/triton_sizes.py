@@ -1,6 +1,5 @@
 """What the Triton backend's forward and backward agree on: the plan of a call, and the sizes that follow from it."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,10 +20,13 @@ def _allows_tf32(values: Tensor) -> bool:
 
 def plan_of(inputs: Inputs, scored: bool = False) -> tuple[Plan, Tiles]:
     values = inputs.values
-    hardware = runtime.hardware(values.device)
-    sizes = values.itemsize, _allows_tf32(values), values.shape[1], *inputs.queries.shape, inputs.gate_down.shape[0]
+    hardware, (topics, attention_dim) = runtime.hardware(values.device), inputs.queries.shape
     tiles = TILES[hardware]
-    return make_plan(hardware, tiles, *sizes, inputs.per_topic, inputs.feature_gate, scored), tiles
+    plan = make_plan(
+        hardware, tiles, values.itemsize, _allows_tf32(values), values.shape[1], topics, attention_dim,
+        inputs.gate_down.shape[0], inputs.per_topic, inputs.feature_gate, scored,
+    )  # fmt: skip
+    return plan, tiles
 
 
 def plan_of_vectors(values: Tensor, attention: Tensor) -> Plan:
@@ -65,9 +67,9 @@ def chunk_size(values: Tensor, plan: Plan, tiles: Tiles) -> int:
     return min(rows, plan.block * ceil_div(blocks, ceil_div(blocks, max(1, fitting))))
 
 
-def chunks(rows: int, size: int) -> Iterator[tuple[int, int]]:
+def chunks(rows: int, size: int) -> list[tuple[int, int]]:
     """Each chunk's start and stop. The stream orders the chunks' launches, so they can share their buffers."""
-    return ((start, min(start + size, rows)) for start in range(0, rows, size))
+    return [(0, rows)] if size == rows else [(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 def cut(matrix: Tensor, start: int, stop: int) -> Tensor:
@@ -78,4 +80,5 @@ def cut(matrix: Tensor, start: int, stop: int) -> Tensor:
 def scratch(values: Tensor, *sizes: int) -> list[Tensor]:
     """Flat wide buffers of at least these sizes, aligned to 16 bytes, from one allocation."""
     aligned = [size + 3 & -4 for size in sizes]
-    return values.new_empty(sum(aligned), dtype=accumulation_dtype(values.dtype)).split_with_sizes(aligned)  # type: ignore[return-value]
+    whole = values.new_empty(sum(aligned), dtype=accumulation_dtype(values.dtype))
+    return whole.unsafe_split_with_sizes(aligned)  # type: ignore[return-value]  # autograd need not know them as views
