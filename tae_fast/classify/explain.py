@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 
 from tae_fast.classify.errors import InputError
-from tae_fast.classify.evidence import Reading, Span, strongest
+from tae_fast.classify.evidence import WEAKEST, Reading, Span, strongest
 
 FEWEST_LABELS, MOST_LABELS = 5, 50
 PALEST = 4  # percent of the darkest shade; a paler one is left out
@@ -133,7 +133,7 @@ def _word(text: str) -> str:
 
 def _links(heading: str, words: list[Span]) -> str:
     links = [f'<a href="#at{w["start"]}">{_word(w["text"])}</a>&nbsp;<small>{w["weight"]:+.2f}</small>' for w in words]
-    return f"<p>{heading}: {', '.join(links) or 'no word'}</p>"
+    return f"<p>{heading}: {', '.join(links) or 'no word stands out'}</p>"
 
 
 def _view(number: int, group: str, checked: bool, caption: str, details: str = "") -> str:
@@ -153,6 +153,8 @@ def page(title: str, text: str, labels: list[str], scores: list[float], reading:
     if not any(start < end for start, end in reading.spans):
         raise InputError("the text holds no word")
     pros, cons = strongest(text, reading), strongest(text, reading, -1)
+    for pro, con in zip(pros, cons, strict=True):  # beside a strong word for a label, faint ones against it are noise
+        con[:] = [word for word in con if not pro or -word["weight"] > WEAKEST * pro[0]["weight"]]
     shaded, rules, notes = _shaded(text, reading, {word["start"] for words in pros + cons for word in words})
     views = []
     for label, score, pro, con in zip(labels, scores, pros, cons, strict=True):
