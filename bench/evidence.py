@@ -15,10 +15,13 @@ COLUMNS = "nothing", "the strongest word", "the most attended other word", "a ra
 
 def scores_without(model: Classifier, text: str, truth: list[str], random: np.random.Generator) -> list[np.ndarray]:
     """For each right label among the five likeliest, its score after each removal of `COLUMNS`."""
-    [(labels, _, evidence)] = model.predict([text], 5, evidence=True)
+    [(labels, scores, evidence)] = model.predict([text], 5, evidence=True)
     reading, rows = model.reading(text, []), []
-    for label, words in zip(labels, evidence, strict=True):
-        if label not in truth or not words:
+    for label, score, words in zip(labels, scores, evidence, strict=True):
+        if label not in truth:
+            continue
+        if not words:  # it counts, as a score that does not fall
+            rows.append(np.full(len(COLUMNS), score))
             continue
         strongest = reading.units[reading.spans.index((words[0]["start"], words[0]["end"]))]
         others = np.setdiff1d(reading.known.nonzero(), strongest)

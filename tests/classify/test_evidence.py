@@ -103,16 +103,15 @@ def test_the_evidence_is_the_texts_own_characters(model):
     assert model.predict(texts, threshold=1.0, evidence=True) == [([], [], [])] * len(texts)
 
 
-def test_the_contributions_add_up_to_the_logit_less_a_constant(model):
+def test_the_contributions_add_up_to_the_logit_less_the_bias(model):
     texts = [f"{text} {text[:20]} {' '.join(model.vocabulary.words[:3])}" for text in [AWKWARD, *UNSEEN[:4]]]
-    constants, sums = [], []
     for text in texts:
         [part], reading = model.parts([text]), model.reading(text, model.labels)
         with torch.no_grad():
-            sums.append(reading.contributions.sum(1))
-            constants.append(model.network(part.batch)[0].numpy() - sums[-1])
+            wanted = (model.network(part.batch)[0] - model.network.head.bias).numpy()
+        assert np.abs(wanted).max() > 1e-3
+        np.testing.assert_allclose(reading.contributions.sum(1), wanted, atol=2e-5)
         np.testing.assert_allclose(reading.attention.sum(1), 1, atol=1e-5)
-    assert np.ptp(constants, axis=0).max() < min(2e-5, np.ptp(sums, axis=0).max() / 100)
 
 
 def test_removing_the_evidence_lowers_the_score_more_than_removing_other_words(learned):

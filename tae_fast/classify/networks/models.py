@@ -85,15 +85,17 @@ class TAEClassifier(WordNetwork):
         """For each document and some labels of its own, what each encoder makes of its T tokens.
 
         A logit is linear in the pooled states once the gate and the normalisation's scale are known. So the tokens'
-        contributions, over all encoders, add up to the logit less a constant of the label.
+        contributions, over all encoders, add up to the logit less the label's bias. What `Normalize` takes away is
+        taken from the tokens by their shares, or else what all states have in common would pass for a reason.
         """
         encoders: Any = self.encoders
         calls, head = self.calls(documents), self.head
+        widths = [states.shape[-1] for states, _ in calls]
         attended = [each.attention(states, **layout) for each, (states, layout) in zip(encoders, calls, strict=True)]
         for place, (first, last) in enumerate(pairwise(documents.offsets.tolist())):
             asked = sent(torch.tensor(labels[place], dtype=torch.int64), head.weight.device)
-            readers = head.weight[asked].split([states.shape[-1] for states, _ in calls], 1)
-            found, pooled = [], []
+            readers = head.weight[asked].split(widths, 1)
+            found, pooled, groups = [], [], asked % head.groups
             for (states, layout), (weights, gate, share), reader in zip(calls, attended, readers, strict=True):
                 if "index" in layout:
                     states = states.index_select(0, layout["index"][first:last])
@@ -103,11 +105,17 @@ class TAEClassifier(WordNetwork):
                     states, weights, share = states[place, :length], weights[place, :, :length], share[place, :length]
                 if not self.reads_topics and encoders[0].gate == "feature":
                     states = states * gate[place]
-                shares = weights[asked % head.groups] if self.reads_topics else share[None]  # [labels or 1, T]
+                shares = weights[groups] if self.reads_topics else share[None]  # [labels or 1, T]
                 pooled.append(shares @ states)
-                found.append(Reasons(reader @ states.T * shares, weights))
-            scale = self.normalize.scale(torch.cat(pooled, 1)) if isinstance(self.normalize, Normalize) else 1
-            yield [Reasons(contributions * scale, weights) for contributions, weights in found]
+                found.append((reader @ states.T, shares, weights))
+            if isinstance(self.normalize, Normalize):
+                scale, means = self.normalize.scale(torch.cat(pooled, 1)), self.normalize.mean.view(head.groups, -1)
+                usual = [each.sum(1, keepdim=True) for each in (head.weight[asked] * means[groups]).split(widths, 1)]
+                found = [
+                    (votes * scale - mean / shares.sum(1, keepdim=True).clamp(min=1e-30), shares, weights)
+                    for (votes, shares, weights), mean in zip(found, usual, strict=True)
+                ]
+            yield [Reasons(votes * shares, weights) for votes, shares, weights in found]
 
 
 class VanillaTAE(TAEClassifier):
