@@ -17,6 +17,8 @@ from tae_fast.classify.evidence import WEAKEST, Reading, Span, strongest
 
 FEWEST_LABELS, MOST_LABELS = 5, 50
 PALEST = 4  # percent of the darkest shade; a paler one is left out
+# A browser lays out only the blocks in view. A block ends with a line of the text if it can, and else at twice this.
+BLOCK = 500  # words
 SURPLUS = 0.005  # of attention over the topics' mean, from which a word sets a topic apart
 
 STYLE = """
@@ -34,10 +36,13 @@ meter { width: 3.5rem; flex: none }
 .view { border-radius: 6px; position: relative }
 .view:has(:checked) { background: #f1f1f1 }
 .view p { margin: 0; padding: 0 .5rem .4rem 1.8rem; font-size: .9rem; overflow-wrap: anywhere }
-.view:not(:has(:checked)) p, body:has(#by-label:checked) .topics, body:has(#by-topic:checked) .labels { display: none }
+.view:not(:has(:checked)) p, aside:has(#by-label:checked) .topics, aside:has(#by-topic:checked) .labels,
+aside:has(#by-label:checked) + main .topics, aside:has(#by-topic:checked) + main .labels { display: none }
 a { color: inherit }
 main { padding: .4rem 0 2rem }
-#text { white-space: pre-wrap; overflow-wrap: anywhere; unicode-bidi: plaintext; font-size: 1.1rem; line-height: 1.8 }
+#text { white-space: pre-wrap; overflow-wrap: anywhere; font-size: 1.1rem; line-height: 1.8 }
+#text p { margin: 0 -3px; padding: 0 3px; unicode-bidi: plaintext }
+#text p + p { content-visibility: auto; contain-intrinsic-height: auto 100rem }
 #text span, .key { border-radius: 3px; print-color-adjust: exact; scroll-margin: 45vh;
   background: rgb(255 160 30 / calc(var(--shade) * 1%)); box-shadow: 0 .22em rgb(0 95 220 / calc(var(--shade) * -1%)) }
 .for { --shade: 80; color: #1a1a1a }
@@ -73,7 +78,7 @@ PAGE = """<!doctype html>
 <span class="key against">against</span> the chosen label.</span>
 <span class="topics">The chosen topic's <span class="key for">attention</span>. Beside each topic stand the words to
 which it attends more than the others do.</span> {notes}</p>
-<div id="text" lang="" dir="auto">{text}</div>
+<div id="text" lang="" dir="auto"><p>{text}</p></div>
 </main>
 </html>
 """
@@ -108,15 +113,20 @@ def _shades(reading: Reading, kinds: list[tuple[int, ...]]) -> np.ndarray:
 
 def _shaded(text: str, reading: Reading, linked: set[int]) -> tuple[str, list[str], list[str]]:
     """The text's HTML, the rules that shade it, and the notes that it needs."""
-    parts, notes, done = [], {}, 0
+    parts, done, count = [], 0, 0
+    notes: dict[str, None] = {}
     kinds: dict[tuple[int, ...], int] = {}
     known = reading.known.tolist()
     for start, end, units in _stretches(reading):
         classes, anchor = f"w{kinds.setdefault(units, len(kinds))}", f' id="at{start}"' if start in linked else ""
         if not any(known[unit] for unit in units):
             classes, notes[UNKNOWN] = f"{classes} unknown", None
-        parts.append(f'{_html(text[done:start])}<span class="{classes}"{anchor}>{_html(text[start:end])}</span>')
-        done = end
+        gap = _html(text[done:start])
+        if count >= BLOCK and ("\n" in gap or count >= 2 * BLOCK):
+            cut = gap.rfind("\n") + 1 or len(gap)
+            gap, count = f"{gap[:cut]}</p><p>{gap[cut:]}", 0
+        parts.append(f'{gap}<span class="{classes}"{anchor}>{_html(text[start:end])}</span>')
+        done, count = end, count + 1
     rest = _html(text[done:])
     if reading.cut and any(map(str.isalnum, text[done:])):
         rest, notes[UNREAD] = f'<span class="unread">{rest}</span>', None
@@ -164,7 +174,8 @@ def page(title: str, text: str, labels: list[str], scores: list[float], reading:
         views.append(_view(len(views), "topic", not topic, f"<span>Topic {topic + 1} <small>{words}</small></span>"))
     for view in range(len(views)):
         tab = "label" if view < len(labels) else "topic"
-        rules.append(f"body:has(#by-{tab}:checked):has(#view{view}:checked) #text span{{--shade:var(--{view},0)}}")
+        chosen = f"aside:has(#by-{tab}:checked):has(#view{view}:checked)"  # `body:has` would search the whole text
+        rules.append(f"{chosen} + main #text span{{--shade:var(--{view},0)}}")
     style = STYLE + "\n".join(rules)
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     return PAGE.format(

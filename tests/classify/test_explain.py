@@ -121,11 +121,13 @@ def test_each_paragraph_runs_in_its_own_direction(model, show):
 
 def test_a_long_text_with_many_topics_stays_small_and_a_listed_word_leads_to_its_place(browser, show):
     model = fit(CORPUS.texts, CORPUS.labels, topics=128, head="topic", epochs=2, **SMALL)
-    text = "zqzq " * 3000 + "x" * 500 + " " + " ".join(CORPUS.texts)
+    text = "zqzq " * 3000 + "x" * 500 + " " + "\n ".join(CORPUS.texts)
     page = model.explain(text)
     assert len(page) < 750_000
     select = show(page)
     assert len(select(".topics input")) == 128
+    assert browser.execute_script("return document.getElementById('text').textContent") == text
+    assert len(select("#text p")) > 3  # a browser takes minutes to paint one long block
     link = select(".labels a")[0]
     link.click()
     assert select(":target")[0].text == link.text
@@ -146,7 +148,7 @@ def test_an_encoders_pieces_are_shown_as_written_and_what_it_did_not_read_is_mar
     model = fit(CORPUS.texts, CORPUS.labels, encoder=save_encoder(tmp_path), topics=2, epochs=1, progress=False)
     text = "  RAIN <b> zzz" + " goal" * 30
     with pytest.warns(TextsCut):
-        [shown] = re.findall(r'<div id="text".*?>(.*?)</div>', model.explain(text))
+        [shown] = re.findall(r'<div id="text".*?><p>(.*?)</p>', model.explain(text))
     assert unescape(re.sub("<.*?>", "", shown)) == text
     assert '">RAIN</span>' in shown
     assert 'unknown">zzz</span>' in shown
