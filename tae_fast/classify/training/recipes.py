@@ -151,7 +151,8 @@ class Fast(Recipe):
     ) -> dict[str, Any]:
         long, bags = counts.words.total() >= LONG_TEXT * counts.documents, not given.reads_order
         decay = min(counts.documents / 3, 100.0, 600_000 / counts.documents)
-        head = options.get("head") or ("topic" if bags and long and counts.keyword_f1() >= KEYWORD_F1 else "summed")
+        may_choose = bags and long and "gate" not in options  # only the summed head has one
+        head = options.get("head") or ("topic" if may_choose and counts.keyword_f1() >= KEYWORD_F1 else "summed")
         chosen = {
             "head": head,
             "topics": 32 if head == "topic" else 30,
