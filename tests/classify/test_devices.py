@@ -102,7 +102,7 @@ def test_another_device_gives_the_cpu_s_model_and_no_step_waits_for_it(claimed, 
     assert result["operations"] > 100
     # An encoder of `transformers` looks whether its mask is all ones, to take a faster attention if so.
     assert [wait for wait in result["waits"] if "masking_utils.py" not in wait] == []
-    assert result["error"] < 1e-2
+    assert result["error"] < 1e-3
 
 
 def test_seeding_one_gpu_leaves_the_others_alone(monkeypatch):

@@ -21,7 +21,7 @@ from tae_fast.classify import fit, load  # noqa: E402
 from tae_fast.classify.settings import OPTIONS  # noqa: E402
 from tae_fast.integrations.sklearn import TextClassifier  # noqa: E402
 
-SMALL = {"epochs": 3, "embedding_dim": 16, "topics": 2, "attention_dim": 4, "learning_rate": 0.05, "letter_runs": 0}
+SMALL = {"epochs": 3, "embedding_dim": 16, "topics": 2, "attention_dim": 4, "learning_rate": 0.02, "letter_runs": 0}
 WORDS = ["rain", "goal", "bank"]
 SETS = [[0], [1], [2], [0, 1], [1, 2], [0, 2]] * 10
 MIXED = [" ".join(WORDS[word] for word in row) for row in SETS]
@@ -147,7 +147,7 @@ def test_validation_labels_must_have_the_matrixs_columns():
 
 def test_a_pipeline_is_searched_and_pickled():
     pipeline = make_pipeline(FunctionTransformer(np.char.strip), small())
-    grid, scoring = {"textclassifier__learning_rate": [1e-9, 0.05]}, ["accuracy", "neg_log_loss", "roc_auc_ovr"]
+    grid, scoring = {"textclassifier__learning_rate": [1e-9, 0.02]}, ["accuracy", "neg_log_loss", "roc_auc_ovr"]
     search = GridSearchCV(pipeline, grid, scoring=scoring, refit="neg_log_loss", cv=2, error_score="raise")
     search.fit(np.array(PLAIN)[:, None], PLAIN)
     assert search.best_index_ == 1 and search.cv_results_["mean_test_roc_auc_ovr"][1] == 1
