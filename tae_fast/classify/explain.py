@@ -166,7 +166,7 @@ def page(title: str, text: str, labels: list[str], scores: list[float], reading:
     for pro, con in zip(pros, cons, strict=True):  # beside a strong word for a label, faint ones against it are noise
         con[:] = [word for word in con if not pro or -word["weight"] > WEAKEST * pro[0]["weight"]]
     shaded, rules, notes = _shaded(text, reading, {word["start"] for words in pros + cons for word in words})
-    views = []
+    views: list[str] = []
     for label, score, pro, con in zip(labels, scores, pros, cons, strict=True):
         caption = f'<bdi>{_html(label)}</bdi><meter value="{score:.3f}"></meter><small>{score:.3f}</small>'
         views.append(_view(len(views), "label", not views, caption, _links("For", pro) + _links("Against", con)))
