@@ -17,12 +17,12 @@ POWER = 0.5  # of its frequency, which a label's chance in the draw follows
 
 class Shortlists:
     def __init__(self, frequencies: np.ndarray, size: int, groups: int) -> None:
-        """`size` labels, fewer than there are, are drawn for a head of so many `groups`."""
+        """`size` labels, at most all, are drawn for a head of so many `groups`."""
         self.frequencies, self.size, self.groups = frequencies, size, groups
         worth = frequencies.astype(float) ** POWER + 1e-9
         falling = np.sort(worth)[::-1]
         scales = (size - np.arange(size)) / falling[::-1].cumsum()[::-1][:size]  # if so many are always drawn
-        self.chances = np.minimum(worth * scales[(scales * falling[:size] <= 1).argmax()], 1)
+        self.chances = np.minimum(worth * scales[(scales * falling[:size] <= 1 + 1e-9).argmax()], 1)
         self.edges = self.chances.cumsum()[:-1]
 
     def draw(self, targets: Targets, documents: int) -> Targets:

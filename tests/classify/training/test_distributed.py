@@ -24,7 +24,7 @@ from tae_fast.classify.networks import head
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.storage import plot
 from tae_fast.classify.training import distributed, loop, optimizers, recipes
-from tae_fast.classify.training.shortlist import shortlisted
+from tae_fast.classify.training.shortlist import Shortlists
 
 # Of 71 training documents, batches of 35 are shared unevenly, and the last is too small to go round.
 SMALL = ["--device", "cpu", "--batch-size", "35", "--epochs", "2"]
@@ -57,7 +57,7 @@ def without_chance(case):
             patch.setattr(head, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
         if case == "shortlist":  # all labels, by way of a list, since each rank draws its own
             patch.setattr(head, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
-            patch.setattr(loop, "shortlisted", lambda *given: shortlisted(*given[:3], len(given[1]), given[4]))
+            patch.setattr(loop, "Shortlists", lambda shares, _, groups: Shortlists(shares, len(shares), groups))
         yield
 
 

@@ -5,8 +5,7 @@ from torch.testing import assert_close
 
 from tae_fast.classify import fit
 from tae_fast.classify.networks.head import LabelHead, Targets
-from tae_fast.classify.training import loop
-from tae_fast.classify.training.shortlist import NEVER, shortlisted
+from tae_fast.classify.training.shortlist import NEVER, Shortlists
 
 
 @pytest.mark.parametrize("groups", [1, 7, 32])
@@ -16,7 +15,7 @@ def test_the_loss_is_that_of_the_listed_labels_which_hold_every_true_one(groups,
     head, truth = LabelHead(5, 3001, groups, dtype=torch.float64), torch.rand(6, 3001) < share
     features = torch.randn(6, groups, 5, dtype=torch.float64).squeeze(1).requires_grad_()
     documents, labels = truth.nonzero().T
-    targets = shortlisted(Targets(documents, labels), torch.full((3001,), 0.01), 6, 100, groups)
+    targets = Shortlists(torch.full((3001,), 0.01).numpy(), 100, groups).draw(Targets(documents, labels), 6)
     listed, offsets = targets.shortlist
     real = offsets != NEVER
     assert torch.equal(listed[targets.labels], labels) and real[targets.labels].all()
@@ -31,8 +30,9 @@ def test_the_loss_is_that_of_the_listed_labels_which_hold_every_true_one(groups,
 def test_an_offset_is_minus_the_log_of_how_often_a_wrong_document_meets_the_label(groups):
     torch.manual_seed(0)
     frequencies, met, wrong, shares = torch.logspace(-2.5, -0.5, 42), *torch.zeros(3, 42)
+    shortlists = Shortlists(frequencies.numpy(), 8, groups)
     for truth in torch.rand(1500, 8, 42) < frequencies:
-        listed, offsets = shortlisted(Targets(*truth.nonzero().T), frequencies, 8, 8, groups).shortlist
+        listed, offsets = shortlists.draw(Targets(*truth.nonzero().T), 8).shortlist
         listed, offsets, lacking = listed[offsets != NEVER], offsets[offsets != NEVER], (~truth).sum(0)
         met[listed] += lacking[listed]
         wrong += lacking
@@ -42,14 +42,14 @@ def test_an_offset_is_minus_the_log_of_how_often_a_wrong_document_meets_the_labe
 
 @pytest.mark.parametrize("head", ["summed", "topic"])
 def test_a_model_learns_from_shortlists(head, monkeypatch):
-    sizes = []
+    sizes, draw = [], Shortlists.draw
 
     def watched(*arguments):
-        targets = shortlisted(*arguments)
+        targets = draw(*arguments)
         sizes.append((targets.shortlist.offsets != NEVER).sum())
         return targets
 
-    monkeypatch.setattr(loop, "shortlisted", watched)
+    monkeypatch.setattr(Shortlists, "draw", watched)
     texts, labels = [f"a{i} b{i}" for i in range(101)], [[f"x{i}", f"y{i}"] for i in range(101)]
     options = {"head": head, "topics": 3, "shortlist": 30, "batch_size": 16, "embedding_dim": 64, "epochs": 6}
     model = fit(texts * 3, labels * 3, progress=False, **options)
