@@ -94,8 +94,10 @@ class Layout {
   // From the gradient of the merged tokens' bias to that of `score_bias`, but for its padding.
   template <class T>
   void split_gradient(const double* merged, T* grad_score_bias) const {
-    for (Index token = 0; token < Index(merged_into.size()); ++token)
-      grad_score_bias[position(token)] = T(merged[merged_into[token]] * parts[token] / repeats[merged_into[token]].weight);
+    for (Index token = 0; token < Index(merged_into.size()); ++token) {
+      const Index into = merged_into[token];
+      grad_score_bias[position(token)] = T(merged[into] * parts[token] / repeats[into].weight);
+    }
   }
 
  private:

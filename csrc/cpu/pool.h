@@ -58,9 +58,9 @@ class Pooling {
     parallel_runs(threads, end - begin, [&](Index from, Index to, int thread) {
       for (Index token = cut(begin + from), last = cut(begin + to); token < last;) {
         const Index document = document_of(batch, token), stop = min(batch.starts[document + 1], last);
-        if (score) (*score)(token, stop);
         if (document < first + documents && token == batch.starts[document] && stop == batch.starts[document + 1])
-          pool_alone(document - first, thread);
+          pool_alone(score, document - first, thread);
+        else if (score) (*score)(token, stop);
         token = stop;
       }
     });
@@ -72,10 +72,13 @@ class Pooling {
   Index segment_at(Index document) const { return batch.first_segment[first + document] - first_segment; }
   T& pooled(Index document) const { return done.scalars(0)[document]; }
 
-  void pool_alone(Index document, int thread) const {
-    for (Index segment = segment_at(document); segment < segment_at(document + 1); ++segment) exponentiate(segment);
+  void pool_alone(const Scorer* score, Index document, int thread) const {
+    for (Index segment = segment_at(document); segment < segment_at(document + 1); ++segment) {
+      if (score) (*score)(batch.segments[first_segment + segment].begin, batch.segments[first_segment + segment].end);
+      exponentiate(segment);
+    }
     normalise(document, thread);
-    for (Index segment = segment_at(document); segment < segment_at(document + 1); ++segment) weigh(segment);
+    for (Index segment = segment_at(document + 1); segment-- > segment_at(document);) weigh(segment);  // warmest first
     finish(document, thread);
     pooled(document) = true;
   }

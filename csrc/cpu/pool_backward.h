@@ -25,12 +25,12 @@ void align(const Batch& batch, const Upstream& upstream) {
     T* const alignment = static_cast<T*>(upstream.alignment);
     for (Index token = begin; token < end; ++token) {
       const S* state = state_of<S>(batch, token);
-      Vec<T> product{}, total{};
-      along<T>(width, [&](Index at, Index count) {
+      Vec<T> products[4] = {}, totals[4] = {};
+      along_by_fours<T>(width, [&](int chain, Index at, Index count) __attribute__((always_inline)) {
         const Vec<T> x = load(state + at, count);
-        product += x * load(direction + at, count), total += x;
+        products[chain] += x * load(direction + at, count), totals[chain] += x;
       });
-      alignment[2 * token] = sum<T>(product), alignment[2 * token + 1] = sum<T>(total) / T(width);
+      alignment[2 * token] = sum_of_four<T>(products), alignment[2 * token + 1] = sum_of_four<T>(totals) / T(width);
     }
     partial.clear(segment);
     double* const sums = partial.scalars(segment);

@@ -167,9 +167,8 @@ class FactoredScorer final : public Scorer {
   void score_tile(Index first, Index slots, Index first_topic, Index topics) const {
     const Index size = chunk.attention_dim, state_bytes = batch.width * element_bytes(batch.dtype);
     const Index state_step = min<Index>(ceil_div(state_bytes, groups * topics), 64);
+    static const Vec<T> zeros[tile_topics] = {};  // what the first group adds to, which saves clearing the totals
     Vec<T> totals[tile_slots][tile_topics];
-    for (Index slot = 0; slot < slots; ++slot)
-      for (Index topic = 0; topic < tile_topics; ++topic) totals[slot][topic] = Vec<T>{};
 
     for (Index index = 0; index < groups; ++index) {
       const Columns& own = columns(index);
@@ -187,14 +186,15 @@ class FactoredScorer final : public Scorer {
           const char* state = static_cast<const char*>(batch.values) + row_of(batch, first + slot) * state_bytes;
           const Vec<T>* query = factors[index] + first_topic * group;
           const Vec<T> scale = own.scale, sum_of_w = own.sum_of_w;
+          const Vec<T>* const before = index ? totals[slot] : zeros;
           state += index * topics * state_step;
           Fraction<T> pending = terms.add(query);  // divided one turn later, when the division has nothing to wait for
           for (Index topic = 1; topic < topics; ++topic, state += state_step) {
             __builtin_prefetch(state, 0, 2);
-            totals[slot][topic - 1] += pending.numerator / pending.denominator * scale + sum_of_w;
+            totals[slot][topic - 1] = pending.numerator / pending.denominator * scale + sum_of_w + before[topic - 1];
             pending = terms.add(query += group);
           }
-          totals[slot][topics - 1] += pending.numerator / pending.denominator * scale + sum_of_w;
+          totals[slot][topics - 1] = pending.numerator / pending.denominator * scale + sum_of_w + before[topics - 1];
         };
         if (try_unit_terms) {
           const UnitTerms<T, group> terms(key, own.inverse);
@@ -209,6 +209,7 @@ class FactoredScorer final : public Scorer {
 
     for (Index slot = 0; slot < slots; ++slot) {
       T* row = scores + scores_at(batch, first + slot) + first_topic;
+      for (Index topic = topics; topic % lanes<T>; ++topic) totals[slot][topic] = Vec<T>{};
       for (Index topic = 0; topic < topics; topic += lanes<T>)
         store(row + topic, sum_each<T>(totals[slot] + topic), topics - topic);
     }

@@ -47,18 +47,35 @@ TAE_INLINE void along(Index size, const Step& step) {
   if (offset < size) step(offset, size - offset);
 }
 
+// Calls step(chain, offset, count) for each vector of a row, dealing them out to four chains of additions. With one
+// chain, each addition would wait for the last.
+template <class T, class Step>
+TAE_INLINE void along_by_fours(Index size, const Step& step) {
+  Index offset = 0;
+  for (; offset + 4 * lanes<T> <= size; offset += 4 * lanes<T>) {
+    TAE_UNROLL
+    for (int chain = 0; chain < 4; ++chain) step(chain, offset + chain * lanes<T>, lanes<T>);
+  }
+  along<T>(size - offset, [&](Index at, Index count) __attribute__((always_inline)) { step(0, offset + at, count); });
+}
+
+template <class T>
+TAE_INLINE T sum_of_four(const Vec<T>* chains) { return sum<T>((chains[0] + chains[1]) + (chains[2] + chains[3])); }
+
 template <class S, class T = Wide<S>>
 TAE_INLINE T mean(const S* x, Index size) {
-  Vec<T> total{};
-  along<T>(size, [&](Index at, Index count) { total += load(x + at, count); });
-  return sum<T>(total) / T(size);
+  Vec<T> totals[4] = {};
+  along_by_fours<T>(size, [&](int chain, Index at, Index count) { totals[chain] += load(x + at, count); });
+  return sum_of_four<T>(totals) / T(size);
 }
 
 template <class S, class T>
 TAE_INLINE T dot(const S* x, const T* y, Index size) {
-  Vec<T> total{};
-  along<T>(size, [&](Index at, Index count) { total += load(x + at, count) * load(y + at, count); });
-  return sum<T>(total);
+  Vec<T> totals[4] = {};
+  along_by_fours<T>(size, [&](int chain, Index at, Index count) {
+    totals[chain] += load(x + at, count) * load(y + at, count);
+  });
+  return sum_of_four<T>(totals);
 }
 
 // Between two dtypes that are the same, or of which one is the other's wide dtype.

@@ -26,12 +26,11 @@ class SoftmaxBackward {
     in_two_steps(
         batch, [&](Index document) { return ceil_div(length_of(batch, document), span); },
         [&](Index document, Index piece, int thread) {
-          const Index begin = batch.starts[document] + piece * span, end = min(begin + span, batch.starts[document + 1]);
+          const Index begin = batch.starts[document] + piece * span;
           for (Index column = 0; column < width; column += depth)
             for (Index topic = 0; topic < topics; topic += vectors * lanes<T>) {
               transpose(document, topic, column, transposed[thread]);
-              const Index next = document * topics + min(topic + vectors * lanes<T>, topics);
-              align(begin, end, topic, column, transposed[thread], static_cast<const S*>(call.grad_vectors) + next * width);
+              align(document, begin, topic, column, transposed[thread]);
             }
         },
         ceil_div(topics, lanes<T>), [&](Index document, Index piece, int) { centre(document, piece * lanes<T>); });
@@ -54,10 +53,12 @@ class SoftmaxBackward {
     }
   }
 
-  // Those columns' part of g, for tokens [begin, end).
-  void align(Index begin, Index end, Index topic, Index column, const Vec<T>* right, const S* next) const {
-    const Index columns = min(depth, width - column);
-    const char* coming = reinterpret_cast<const char*>(next);
+  // Those columns' part of g, for the span from token `begin` on. Meanwhile it fetches the rows and the dc that follow.
+  void align(Index document, Index begin, Index topic, Index column, const Vec<T>* right) const {
+    const Index end = min(begin + span, batch.starts[document + 1]), columns = min(depth, width - column);
+    const Index next_topic = document * topics + min(topic + vectors * lanes<T>, topics);
+    const char* coming = element(call.grad_vectors, batch.dtype, next_topic * width);
+    const char* const enough = coming + vectors * lanes<T> * width * sizeof(S);
     by_tiles<tile_rows<vectors>>(begin, end, [&](Index first, auto size) __attribute__((always_inline)) {
       constexpr int rows = size;
       const T* states[rows];
@@ -72,7 +73,7 @@ class SoftmaxBackward {
       const Tile<T, rows, vectors> tile(states, 1, right, columns, [&](Index at) {
         TAE_UNROLL
         for (int row = 0; row < rows; ++row) __builtin_prefetch(later[row] + at);
-        fetch<0, 2>(coming, 256), coming += 256;
+        if (coming < enough) fetch<0, 2>(coming, 4 * line_bytes), coming += 4 * line_bytes;
       });
       tile.each([&](int row, Index lane, Vec<T> sum) __attribute__((always_inline)) {
         const Index at = min(topic + lane, topics);
@@ -86,7 +87,8 @@ class SoftmaxBackward {
   // attention. So what its rounding leaves over is found in a second pass, and subtracted too.
   void centre(Index document, Index at) const {
     const Index begin = batch.starts[document], end = batch.starts[document + 1], count = topics - at;
-    const auto alpha = [&](Index token) { return load(static_cast<const T*>(call.attention) + token * topics + at, count); };
+    const T* const attention = static_cast<const T*>(call.attention);
+    const auto alpha = [&](Index token) { return load(attention + token * topics + at, count); };
     const auto g = [&](Index token) { return load(grad_scores + token * topics + at, count); };
     Vec<T> expected{}, remainder{};
     for (Index token = begin; token < end; ++token) expected += alpha(token) * g(token);
@@ -141,7 +143,8 @@ class VectorScatter {
   const Index topics = batch.topics, width = batch.width, bands = ceil_div(width, band_columns<T>);
   const int threads = threads_for(batch, batch.tokens);
   // With an index each part passes over every document, so parts are few. Without one they are small, to stay in cache.
-  const Index parts = max(ceil_div(bands % threads ? 2 * threads : threads, bands), batch.slot_of ? 1 : batch.slots / 1024);
+  const Index parts_for_threads = ceil_div(bands % threads ? 2 * threads : threads, bands);
+  const Index parts = batch.slot_of ? parts_for_threads : max(parts_for_threads, batch.slots / 1024);
   const Scratch<T> packed{threads, topics * band_vectors}, totals{threads, most_slots() * band_vectors};
 
  public:
@@ -171,7 +174,8 @@ class VectorScatter {
     for (Index token = batch.slot_of ? 0 : low, last = batch.slot_of ? batch.tokens : high; token < last;) {
       const Index document = document_of(batch, token), end = min(min(token + span, last), batch.starts[document + 1]);
       Index own[span], count = 0;
-      for (; token < end; ++token) own[count] = token, count += (low <= slot_of(batch, token)) & (slot_of(batch, token) < high);
+      for (; token < end; ++token)
+        own[count] = token, count += (low <= slot_of(batch, token)) & (slot_of(batch, token) < high);
       if (count) add_tokens(document, own, count, low, band, thread);
     }
     for (Index slot = low; slot < high; ++slot) {
@@ -204,7 +208,9 @@ class VectorScatter {
           for (const Index last = min(fetched + 2, topics); fetched < last; ++fetched)
             fetch<0, 2>(grad_vectors + (topics + fetched) * width + band, band_columns<T> * sizeof(S));
         });
-        tile.each([&](int row, Index at, Vec<T> sum) __attribute__((always_inline)) { total[row][at / lanes<T>] += sum; });
+        tile.each([&](int row, Index at, Vec<T> sum) __attribute__((always_inline)) {
+          total[row][at / lanes<T>] += sum;
+        });
       });
     }
   }
