@@ -90,6 +90,15 @@ def each_token_compiled(layer: TAE, rows: Tensor, offsets: Tensor, index: Tensor
     return each_word_once_compiled(layer, embedding(index, rows), offsets, torch.arange(len(index)).to(index))
 
 
+def padded_topic_vectors(layer: TAE, rows: Tensor, offsets: Tensor, index: Tensor) -> Tensor:
+    """Each word is scored once, by compiled code, and the documents are padded for one batched product."""
+    lengths = offsets.diff()
+    real = torch.arange(int(lengths.max()), device=rows.device) < lengths[:, None]
+    words = index.new_zeros(real.shape).masked_scatter(real, index)
+    scores = embedding(words, compiled(_sigmoid_scores)(layer, rows)).masked_fill(~real[:, :, None], -torch.inf)
+    return scores.softmax(1).mT @ embedding(words, rows)
+
+
 @cache
 def compiled(form: Form) -> Form:
     """For static shapes, which give the fastest code. Past the limit of recompilations it raises."""

@@ -57,6 +57,12 @@ def floors(results: Results) -> str:
     return table(["", *names], rows)
 
 
+def topic_vectors(results: Results) -> str:
+    infos = {f"N={topics}": results[f"test_topic_vectors[{topics}]"] for topics in (32, 128)}
+    rows = [[name, *(cell(info, name, True) for info in infos.values())] for name in infos["N=32"]["seconds"]]
+    return table(["", *infos], rows)
+
+
 def memory(results: Results) -> str:
     cases = {"shared, B=400": "test_memory[shared-400]", "per-topic, B=200": "test_memory[per_topic-200]"}
     rows = []
@@ -104,7 +110,7 @@ def main() -> None:
     hardware = machine["gpu"] or f"{machine['cpu']['brand_raw']} ({machine['simd']}), {machine['threads']} threads"
     hardware += f", torch {machine['torch']}, {machine['dtype']}, B={machine['batch']}"
 
-    special = {"test_floor": floors, "test_memory": memory, "test_growth": growth}
+    special = {"test_floor": floors, "test_memory": memory, "test_growth": growth, "test_topic_vectors": topic_vectors}
 
     def section(match: re.Match[str]) -> str:
         name = match[1]

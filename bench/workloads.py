@@ -22,6 +22,7 @@ class Workload:
     hidden: Tensor
     layout: dict[str, Tensor]  # the mask, or the offsets and perhaps the index
     training: bool  # a training step takes every gradient
+    method: peers.Form = TAE.__call__  # what is asked of the layer
 
     def call(self, form: peers.Form, layer: TAE | None = None) -> Call:
         layer = self.layer if layer is None else layer
@@ -35,7 +36,7 @@ class Workload:
         """The forms' calls, once each form has shown that it computes TAE."""
         tolerance = max(1e-3, 8 * torch.finfo(self.hidden.dtype).eps)
         with torch.set_grad_enabled(self.training):
-            expected = self.layer(self.hidden, **self.layout).detach().float()
+            expected = self.method(self.layer, self.hidden, **self.layout).detach().float()
             for name, form in forms.items():
                 found = form(self.layer, self.hidden, **self.layout).detach().float()
                 assert (found - expected).norm() <= tolerance * expected.norm(), name
@@ -53,7 +54,7 @@ class Workload:
                 continue
             layer = copy(self.layer)
             layer.backend = name
-            calls[name] = self.call(TAE.__call__, layer)
+            calls[name] = self.call(self.method, layer)
         return calls
 
     def ours(self) -> Call:

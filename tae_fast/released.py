@@ -82,10 +82,6 @@ class TAE(nn.Module):
             _TopicAttention(topic_emb_len, hidden_size, attention_dim, **factory) for _ in range(topic_num)
         )
 
-    @property
-    def topics(self) -> Tensor:
-        return self.topic_emb.weight
-
     def reset_parameters(self) -> None:
         """Topics are Xavier-uniform, and the rest start as in `nn.Linear`."""
         nn.init.xavier_uniform_(self.topic_emb.weight)

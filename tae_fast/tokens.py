@@ -103,8 +103,6 @@ def real_tokens(mask: Tensor, as_op: bool) -> Tensor:
 
     As an op of ours, the check is safe from a tracer that would drop it, and from `vmap`, which has no rule for it.
     """
-    if mask.dtype == torch.bool:
-        return mask
     if not mask.dtype.is_signed:
         return mask != 0
     return _checked_op(mask) if as_op else _checked(mask)

@@ -67,9 +67,7 @@ def _for_each_chunk_of_keys(
             del keys  # so that the next product can have their memory
 
 
-def _gate_backward(
-    chunks: Chunks, saved: Saved, upstream: Upstream, needs: Needs, grad_score_bias: Tensor | None
-) -> list[Tensor | None]:
+def _gate_backward(chunks: Chunks, saved: Saved, upstream: Upstream, needs: Needs, gradients: Gradients) -> None:
     """The gradients of the gate's two weights. The kernels hold on to what the pooling's backward needs."""
     summary = saved.summary
     grad_logits, bottleneck = torch.empty_like(summary), summary.new_empty(summary.shape[0], chunks.gate["gate_dim"])
@@ -81,76 +79,76 @@ def _gate_backward(
         grad_output=upstream.output.data_ptr(),
         grad_summary=address(upstream.summary),
         grad_attention=address(upstream.attention),
-        grad_score_bias=address(grad_score_bias),
+        grad_score_bias=address(gradients.score_bias),
         grad_logits=grad_logits.data_ptr(),
         bottleneck=bottleneck.data_ptr(),
         grad_bottleneck=grad_bottleneck.data_ptr(),
     )
-    return [
-        grad_bottleneck.t().mm(summary) if needs.gate_down else None,
-        grad_logits.t().mm(bottleneck) if needs.gate_up else None,
-    ]
+    gradients.gate_down = grad_bottleneck.t().mm(summary) if needs.gate_down else None
+    gradients.gate_up = grad_logits.t().mm(bottleneck) if needs.gate_up else None
 
 
 def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
     chunks = Chunks(inputs, instruction_set())
-    grad_score_bias = saved.attention.new_zeros(chunks.total) if needs.score_bias else None
-    kernels, wide = chunks.kernels, chunks.wide
-    if inputs.with_vectors:  # the gate has no part in them
-        grad_gate: list[Tensor | None] = [torch.zeros_like(inputs.gate_down), torch.zeros_like(inputs.gate_up)]
-    else:
-        grad_gate = _gate_backward(chunks, saved, upstream, needs, grad_score_bias)
-    if not needs.softmax:
-        return Gradients(None, None, None, None, *grad_gate)
-
-    grad_values = chunks.empty(chunks.rows, chunks.width, chunks.dtype) if needs.values else None
-    pool_backward, scatter = kernels.pool_backward, kernels.scatter
-    if inputs.with_vectors:
-        pool_backward, scatter = kernels.sum_by_slot, kernels.add_rows
-        by_token = chunks.empty(kernels.tokens, chunks.topics, wide)
+    kernels = chunks.kernels
+    gradients = Gradients(
+        values=chunks.empty(chunks.rows, chunks.width, chunks.dtype) if needs.values else None,
+        queries=torch.zeros_like(chunks.queries),
+        key_weight=torch.zeros_like(inputs.key_weight, dtype=chunks.wide) if needs.key_weight else None,
+        score_weight=torch.zeros_like(chunks.score_weight),
+        gate_down=torch.zeros_like(inputs.gate_down) if inputs.with_vectors else None,  # which has no part in them
+        gate_up=torch.zeros_like(inputs.gate_up) if inputs.with_vectors else None,
+        score_bias=saved.attention.new_zeros(chunks.total) if needs.score_bias else None,
+    )
+    if not inputs.with_vectors:
+        _gate_backward(chunks, saved, upstream, needs, gradients)
+    elif needs.softmax:
+        by_token = chunks.empty(kernels.tokens, chunks.topics, chunks.wide)
         kernels.topic_vectors_backward(
             attention=saved.attention.data_ptr(),
             grad_vectors=upstream.output.data_ptr(),
             grad_scores=by_token.data_ptr(),
-            grad_values=address(grad_values),
-            grad_score_bias=address(grad_score_bias),
+            grad_values=address(gradients.values),
+            grad_score_bias=address(gradients.score_bias),
         )
-    grad_key_weight = torch.zeros_like(chunks.key_weight, dtype=wide) if needs.key_weight else None
-    grad_queries, grad_score_weight = torch.zeros_like(chunks.queries), torch.zeros_like(chunks.score_weight)
-    sums = {"grad_queries": grad_queries.data_ptr(), "grad_score_weight": grad_score_weight.data_ptr()}
-    in_place = chunks.dtype == wide and chunks.slots == chunks.rows and not inputs.with_vectors
+    by_slot = kernels.sum_by_slot if inputs.with_vectors else kernels.pool_backward
+    for begin, end in chunks.slot_ranges() if needs.softmax else ():
+        grad_scores = chunks.buffer("grad_scores", end - begin, chunks.topics, chunks.wide)
+        by_slot(**chunks.block(grad_scores, begin, end))
+        if needs.scoring:
+            kept = tanh_cache.find(saved.kept, (begin, end)) if chunks.per_topic else saved.kept
+            _scoring_backward(chunks, begin, end, kept, grad_scores, gradients)
+    if gradients.values is not None:
+        chunks.clear_unused(gradients.values)
+    return gradients
 
-    for begin, end in chunks.slot_ranges():
-        grad_scores = chunks.buffer("grad_scores", end - begin, chunks.topics, wide)
-        pool_backward(**chunks.block(grad_scores, begin, end))
-        if not needs.scoring:
-            continue
-        kept = tanh_cache.find(saved.kept, (begin, end)) if chunks.per_topic else saved.kept
-        if needs.key_weight or kept is None:
-            states = chunks.states(begin, end)
-        copies: dict[int, Tensor] = {}  # of the states, in the form that a product needs
 
-        for topics, key_weight in chunks.topic_ranges():
-            if kept is not None:
-                grad_keys = chunks.buffer("keys", end - begin, key_weight.shape[0], chunks.product)
-            else:  # the keys, until their gradient takes their place
-                grad_keys = chunks.project(states, key_weight.t(), "keys", chunks.product, None)
-            chunk = chunks.chunk(grad_keys, kept, begin, end, topics)
-            kernels.score_backward(**chunk, **sums, grad_scores=grad_scores.data_ptr())
-            if grad_key_weight is not None:
-                products.add_outer(grad_keys, states, chunks.of_topics(grad_key_weight, topics), copies)
-            if grad_values is not None and topics.start == 0:
-                place = grad_values[begin:end] if in_place else None
-                through_keys = chunks.project(grad_keys, key_weight, "through_keys", wide, place)
-            elif grad_values is not None:
-                products.project(grad_keys, key_weight, through_keys, add=True)
+def _scoring_backward(
+    chunks: Chunks, begin: int, end: int, kept: Tensor | None, grad_scores: Tensor, gradients: Gradients
+) -> None:
+    """Takes one chunk's gradient from its scores through the keys, to the weights and to its rows."""
+    kernels, grad_values = chunks.kernels, gradients.values
+    sums = {"grad_queries": address(gradients.queries), "grad_score_weight": address(gradients.score_weight)}
+    if gradients.key_weight is not None or kept is None:
+        states = chunks.states(begin, end)
+    copies: dict[int, Tensor] = {}  # of the states, in the form that a product needs
 
-        if grad_values is not None:
-            scatter(**chunks.block(through_keys, begin, end), grad_values=grad_values.data_ptr())
-            del through_keys
+    for topics, key_weight in chunks.topic_ranges():
+        if kept is not None:
+            grad_keys = chunks.buffer("keys", end - begin, key_weight.shape[0], chunks.product)
+        else:  # the keys, until their gradient takes their place
+            grad_keys = chunks.project(states, key_weight.t(), "keys", chunks.product, None)
+        chunk = chunks.chunk(grad_keys, kept, begin, end, topics)
+        kernels.score_backward(**chunk, **sums, grad_scores=grad_scores.data_ptr())
+        if gradients.key_weight is not None:
+            products.add_outer(grad_keys, states, chunks.of_topics(gradients.key_weight, topics), copies)
+        if grad_values is not None and topics.start == 0:
+            in_place = chunks.dtype == chunks.wide and chunks.slots == chunks.rows and not chunks.with_vectors
+            place = grad_values[begin:end] if in_place else None
+            through_keys = chunks.project(grad_keys, key_weight, "through_keys", chunks.wide, place)
+        elif grad_values is not None:
+            products.project(grad_keys, key_weight, through_keys, add=True)
 
     if grad_values is not None:
-        chunks.clear_unused(grad_values)
-    if grad_key_weight is not None and chunks.per_topic:
-        grad_key_weight = grad_key_weight.view_as(inputs.key_weight)
-    return Gradients(grad_values, grad_queries, grad_key_weight, grad_score_weight, *grad_gate, grad_score_bias)
+        add_pooling = kernels.add_rows if chunks.with_vectors else kernels.scatter
+        add_pooling(**chunks.block(through_keys, begin, end), grad_values=grad_values.data_ptr())

@@ -22,6 +22,8 @@ CHUNK_COLUMNS = 768
 
 
 class Batch:
+    """The tokens, checked and listed by the kernels."""
+
     def __init__(self, tokens: Tokens, topics: int, instruction_set: str) -> None:
         module, values, offsets, index = load_extension("_cpu"), tokens.values, tokens.offsets, tokens.index
         self.values, self.topics, self.codes = values, topics, dtype_codes(module)
@@ -75,11 +77,11 @@ class Chunks(Batch):
     def __init__(self, inputs: Inputs, instruction_set: str) -> None:
         topics, self.attention_dim = inputs.queries.shape
         super().__init__(inputs.tokens, topics, instruction_set)
-        if inputs.with_vectors:
+        self.per_topic, self.with_vectors = inputs.per_topic, inputs.with_vectors
+        if self.with_vectors:
             self.kernels.merge(score_bias=address(inputs.score_bias))
-        self.per_topic = inputs.per_topic
         self.wide = self.product = accumulation_dtype(self.dtype)
-        self.key_weight = inputs.key_weight.view(-1, self.width) if self.per_topic else inputs.key_weight
+        self.key_weight = inputs.key_weight
         small: Sequence[Tensor] = inputs.queries, inputs.score_weight, inputs.gate_down, inputs.gate_up
         if self.dtype != self.wide:
             self.product = _product_dtype(self.dtype, instruction_set)
@@ -118,7 +120,7 @@ class Chunks(Batch):
             yield begin, end
 
     def room_for_tanh(self, ticket: Tensor, begin: int, end: int) -> Tensor | None:
-        rows, columns = end - begin, self.key_weight.shape[0]
+        rows, columns = end - begin, self.queries.numel()
         size = rows * columns * self.product.itemsize
         return tanh_cache.reserve(ticket, (begin, end), size, lambda: self.empty(rows, columns, self.product))
 
@@ -129,9 +131,8 @@ class Chunks(Batch):
             yield topics, self.of_topics(self.key_weight, topics)
 
     def of_topics(self, weight: Tensor, topics: range) -> Tensor:
-        """Their rows of a matrix shaped like `key_weight`."""
-        size = self.attention_dim
-        return weight[topics.start * size : topics.stop * size] if self.per_topic else weight
+        """Their rows of a tensor shaped like `key_weight`, as a matrix."""
+        return weight[topics.start : topics.stop].view(-1, self.width) if self.per_topic else weight
 
     def states(self, begin: int, end: int) -> Tensor:
         """These slots' values, ready to be multiplied."""

@@ -110,6 +110,14 @@ def test_opcheck(target, name, packed):
     assert set(torch.library.opcheck(ops.encode_backward, (*call, *returned)).values()) == {"SUCCESS"}
 
 
+def test_programs_exported_by_release_0_2_find_their_arguments():
+    stored = "hidden real offsets index queries key_weight score_weight gate_down gate_up max_length feature_gate"
+    stored = [*stored.split(), "backend", "with_vectors", "training"]
+    arguments = ops.encode._schema.arguments
+    assert [argument.name for argument in arguments[: len(stored)]] == stored
+    assert all(argument.has_default_value() for argument in arguments[len(stored) :])
+
+
 def test_opcheck_of_the_masks_op():
     assert set(torch.library.opcheck(torch.ops.tae_fast.real_tokens, (torch.eye(3),)).values()) == {"SUCCESS"}
 

@@ -40,7 +40,7 @@ def test_it_repeats_their_run(kernels):
     hidden = RUN["hidden"].detach().to(kernels.device).requires_grad_()
     output = layer(inputs=hidden, masks=None)
     output.backward(RUN["grad_output"].to(kernels.device))
-    for name, found in ("output", output), ("grad_hidden", hidden.grad), ("grad_topics", layer.topics.grad):
+    for name, found in ("output", output), ("grad_hidden", hidden.grad), ("grad_topics", layer.topic_emb.weight.grad):
         torch.testing.assert_close(found.cpu(), RUN[name], rtol=0, atol=1e-10)
 
 
