@@ -89,9 +89,8 @@ void backward_per_topic(const ScoreSums<T>& call) {
   });
 }
 
-// With shared weights, and v = 1 / (b + Q a):
-//   1 - t^2 = 4 Q a b v^2      t - tanh(q) = 2 (a - b) v Q / (1 + Q)
-// Both are products, so they keep their digits where tanh saturates and where keys are tiny.
+// With shared weights, by the slope and the difference of docs/kernels.md. With v = 1 / (b + Q a):
+//   1 - t^2 = 4 Q a b v^2      t = tanh(q) + 2 (a - b) v Q / (1 + Q)
 template <class T>
 struct QueryFactors {
   Vec<T> power, share, half_tanh;  // Q, Q / (1 + Q) and tanh(q) / 2
