@@ -11,7 +11,7 @@ from tae_fast.kernels.plan import TILES, Plan, Tiles, make_plan
 from tae_fast.tokens import Tokens
 
 ALL_REGISTERS = 255  # for the kernels in which ptxas would otherwise spill a little, to fit one more program
-SWEEP_REGISTERS = 168  # its loops need no more, and 12 warps then share a multiprocessor to hide each other's loads
+SWEEP_REGISTERS = 168  # it spills a little, but 12 warps and not 8 share a multiprocessor, to hide their loads
 
 
 def _allows_tf32(values: Tensor) -> bool:

@@ -97,7 +97,7 @@ def test_the_real_jobs_select_every_gpu_test_once(tmp_path):
     setting = Setting(tmp_path, False, MACHINE, 16)
     assert setting.targets == [target.name for target in targets.GPU_CODE if target.device == "cuda"]
     jobs = gpu_report.parity(setting) + gpu_report.context(setting) + gpu_report.classifier(setting)
-    tests, chosen = selections(jobs, "tests")
+    tests, chosen = selections(jobs, "tests/layer", "tests/backends")
     assert all(chosen)
     assert sorted(test for each in chosen for test in each) == sorted(test for test in tests if "-gpu" in test)
 

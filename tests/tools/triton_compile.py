@@ -20,6 +20,7 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
+from operator import truediv
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -192,7 +193,8 @@ def innermost_loops(kernel):
 
 @cache
 def describe(kernel):
-    """`stack` is each thread's local memory in bytes, which is where registers spill to."""
+    """`stack` is each thread's local memory in bytes, which is where registers spill to. `spills_in_a_loop` is the
+    largest share of an innermost loop's instructions that go there."""
     assembly = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
     facts = {
         "name": kernel.name,
@@ -207,7 +209,8 @@ def describe(kernel):
         usage = dict(re.findall(r"(\w+):(\d+)", dump(kernel, "--dump-resource-usage")))
         facts |= {"registers": int(usage["REG"]), "stack": int(usage["STACK"])}
         loops = innermost_loops(kernel) if facts["stack"] else []
-        facts["spills_in_a_loop"] = any(opcode.startswith(("LDL", "STL")) for loop in loops for opcode in loop)
+        spills = [sum(loop[opcode] for opcode in loop if opcode.startswith(("LDL", "STL"))) for loop in loops]
+        facts["spills_in_a_loop"] = max(map(truediv, spills, map(Counter.total, loops)), default=0)
     return facts
 
 
