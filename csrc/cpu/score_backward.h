@@ -179,6 +179,15 @@ struct TileTerms {
   }
 };
 
+// AMD's processors with AVX-512 divide in less time than the multiplications take that would share a division.
+inline bool divides_quickly() {
+#if defined(__AVX512F__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Each vector of columns takes the fastest form that its queries allow.
 template <class S, class T = Wide<S>>
 class SharedBackward {
@@ -191,6 +200,7 @@ class SharedBackward {
   const Batch& batch = call.batch;
   const Chunk& chunk = call.chunk;
   const Scratch<T> factors{call.vectors, 3 * chunk.topics}, forms{1, ceil_div(call.vectors, lanes<T>)};
+  const Index in_threes = divides_quickly() ? 0 : chunk.topics - chunk.topics % 3;
   const Scratch<T> topic_sums{call.parts, ceil_div(chunk.topics, lanes<T>)};  // of g
 
   QueryFactors<T>* factors_of(Index column) const { return reinterpret_cast<QueryFactors<T>*>(factors[column]); }
@@ -268,7 +278,7 @@ class SharedBackward {
         }
       };
       if (form_of(column) == by_threes) {
-        factored(TileTerms<T, tile, true>{factors_of(column), grad_scores, query_sums, topics}, topics - topics % 3);
+        factored(TileTerms<T, tile, true>{factors_of(column), grad_scores, query_sums, topics}, in_threes);
       } else if (form_of(column) == by_ones) {
         factored(TileTerms<T, tile, false>{factors_of(column), grad_scores, query_sums, topics}, 0);
       } else {
