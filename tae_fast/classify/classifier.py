@@ -30,7 +30,7 @@ from tae_fast.classify.options import COUNT, POSITIVE
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.storage import format as storage
 from tae_fast.classify.storage import writing
-from tae_fast.classify.storage.format import Description, Run
+from tae_fast.classify.storage.format import Description, Profile, Run
 
 Threshold = float | str  # a number, "auto" or "precision=P"
 TEXTS_AT_ONCE = 4096
@@ -70,6 +70,7 @@ class Classifier:
     run: Run
     label_rule: str | None = None  # by which the training file's labels were split
     calibration: Calibration = field(default_factory=Calibration)
+    profiles: list[Profile] = field(default_factory=list)  # for `start_from`
     training: bool = False  # whether its weights still change
     cuts: Cuts = field(default_factory=Cuts)  # of all the texts that it has been given
     _warned: bool = False
@@ -85,7 +86,7 @@ class Classifier:
             with torch.device("meta"), _WithoutNoise():
                 network = build(settings, len(vocabulary), labels, backend)
         network.load_state_dict(weights, assign=True)
-        rest = model.label_counts, model.documents, model.run, model.label_rule, model.calibration
+        rest = model.label_counts, model.documents, model.run, model.label_rule, model.calibration, model.profiles
         return cls(settings, vocabulary, network.eval(), *rest)
 
     def describe(self) -> Description:
@@ -93,7 +94,7 @@ class Classifier:
         encoder = encoders.describe(vocabulary, self.network) if self.settings.encoder else None
         labels = self.label_counts, self.documents, self.label_rule
         words = vocabulary.words, vocabulary.runs, vocabulary.rarities
-        return Description(self.settings, self.run, self.calibration, *labels, *words, encoder)
+        return Description(self.settings, self.run, self.calibration, *labels, *words, encoder, self.profiles)
 
     def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
         """Writes a model folder. One that holds a model is replaced only with `overwrite`."""

@@ -19,7 +19,7 @@ def choose(device: str | torch.device | None, backend: str) -> torch.device:
         probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the device and torch's build
         raise SettingError(f"cannot use {{}} {name}: {str(error).splitlines()[0]}", "device") from error
-    if backend != "auto":
+    if backend not in ("auto", "reference"):
         backends.load(backend, probe.device)
     return probe.device
 

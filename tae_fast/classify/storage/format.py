@@ -31,7 +31,13 @@ TENSORS = re.compile(r"(weights|resume)-[0-9a-f]{16}\.safetensors")
 # For each old version, what makes its manifest one of the next. New settings need nothing: their defaults are the old.
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
     1: lambda old: {"settings": {**old["settings"], "words": "version-1"}, "threshold": None, "runs": []},
-    2: lambda old: {"calibration": list(Calibration.curve), "precisions": [], "rarities": [], "label_rule": None},
+    2: lambda old: {
+        "calibration": list(Calibration.curve),
+        "precisions": [],
+        "rarities": [],
+        "profiles": [],
+        "label_rule": None,
+    },
 }
 
 Manifest = dict[str, Any]
@@ -48,7 +54,9 @@ class Run:
     history: list[dict[str, float]] = field(default_factory=list)  # for each epoch: steps, loss, validation scores
     validation: str | None = None  # a digest of the user's validation documents; None where some are held out
     margin: float = 0.0  # scores within this of the highest count as its equals
-    inherited: int = 0  # the labels, which come first, of the model that the run started from
+    rehearsal: str | None = (
+        None  # in a run that started from a model: a digest of the texts that stand for its old ones
+    )
 
     def last_within(self, margin: float) -> int:
         """The last epoch, counted from 1, whose validation nDCG@5 is at most `margin` below the highest."""
@@ -58,6 +66,15 @@ class Run:
     @property
     def best_epoch(self) -> int:
         return self.last_within(self.margin)
+
+
+class Profile(NamedTuple):
+    """Of a group of like training documents."""
+
+    documents: int
+    length: int  # their mean count of distinct words
+    words: list[int]  # places in the vocabulary
+    percents: list[int]  # of the documents that have each
 
 
 class Description(NamedTuple):
@@ -73,6 +90,7 @@ class Description(NamedTuple):
     runs: list[str]
     rarities: list[float]
     encoder: dict[str, Any] | None
+    profiles: list[Profile]
 
 
 def to_manifest(model: Description, weights: str, resume: str | None) -> Manifest:
@@ -93,6 +111,7 @@ def to_manifest(model: Description, weights: str, resume: str | None) -> Manifes
         "words": model.words,
         "runs": model.runs,
         "rarities": model.rarities,
+        "profiles": model.profiles,
         **({"encoder": model.encoder} if model.encoder else {}),
     }
 
@@ -131,6 +150,7 @@ def from_manifest(manifest: Manifest) -> Description:
         names(manifest, "runs"),
         manifest["rarities"],
         manifest.get("encoder"),
+        [Profile(*each) for each in manifest["profiles"]],
     )
 
 

@@ -22,6 +22,7 @@ from tae_fast.classify.settings import checked
 from tae_fast.classify.storage import format as storage
 from tae_fast.classify.storage import writing
 from tae_fast.classify.storage.writing import Writer
+from tae_fast.classify.training import continuing
 from tae_fast.classify.training.loop import Trainer
 from tae_fast.classify.training.progress import Say, to_standard_error
 from tae_fast.classify.training.starting import start
@@ -48,7 +49,7 @@ class Job:
 def _start(job: Job, writer: Writer | None) -> Trainer:
     corpus, validation = job.corpus.without_blanks(), job.validation
     if job.origin:
-        raise NotImplementedError
+        trainer = continuing.start_from(job.origin, job.settings, corpus, validation, job.backend, job.device)
     else:
         corpus.require_contrast("the training set")
         trainer = start(job.settings, corpus, validation, job.vectors, job.backend, job.device)
@@ -122,10 +123,14 @@ def _resume(job: Job, writer: Writer) -> Trainer:
     corpus, settings = _same_corpus(job, classifier, refusal), classifier.settings
     longer = job.settings.get("epochs", settings.epochs) != settings.epochs  # it is to have exactly so many
     classifier.settings = replace(settings, **{"patience": 0 if longer else settings.patience, **job.settings})
+    rehearsal = job.origin and continuing.rehearsal(job.origin, len(corpus.texts), settings)
+    if (rehearsal and rehearsal.corpus.digest()) != classifier.run.rehearsal:
+        how = "without {}" if not classifier.run.rehearsal else "{} another model" if rehearsal else "with {}"
+        raise SettingError(f"{refusal}: it was trained {how}", "start_from")
     classifier.calibration = Calibration()
     classifier.network.to(job.device)
     with storage.blaming(path):
-        trainer = Trainer(classifier, corpus, job.validation)
+        trainer = Trainer(classifier, corpus, job.validation, rehearsal=rehearsal)
         trainer.restore(storage.read_tensors(writer.path, manifest, "resume"))
     job.say(f"resuming after epoch {len(classifier.run.history)}")
     return trainer
@@ -213,6 +218,8 @@ def train(
         raise SettingError("{} cannot go with {}, whose file sets the width", "embedding_dim", "vectors")
     if validation and "validation_size" in settings:
         raise SettingError("{} cannot go with {}, since nothing is held out then", "validation_size", "validation")
+    if vectors and start_from is not None:
+        raise SettingError("{} cannot go with {}, whose model keeps its vectors", "vectors", "start_from")
     if isinstance(start_from, str | PathLike):
         if path and path.resolve().is_relative_to(Path(start_from).resolve()):
             raise SettingError("{} must lie outside the folder of {}, which stays as it is", "out", "start_from")

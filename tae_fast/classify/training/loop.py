@@ -23,6 +23,7 @@ from tae_fast.classify.settings import Settings
 from tae_fast.classify.training import recipes
 from tae_fast.classify.training.learner import Learner
 from tae_fast.classify.training.optimizers import RowAdagrad
+from tae_fast.classify.training.profiles import Rehearsal, summarize
 from tae_fast.classify.training.progress import Say, shown
 from tae_fast.classify.training.shortlist import Shortlists
 
@@ -53,13 +54,22 @@ class Trainer:
     """
 
     def __init__(
-        self, classifier: Classifier, corpus: Corpus, validation: Corpus | None = None, texts: Texts | None = None
+        self,
+        classifier: Classifier,
+        corpus: Corpus,
+        validation: Corpus | None = None,
+        texts: Texts | None = None,
+        rehearsal: Rehearsal | None = None,
     ) -> None:
         """`texts` are those of `corpus`, if they are already split."""
         self.classifier, self.run, self.network = classifier, classifier.run, classifier.network
         settings = classifier.settings
         self.recipe, classifier.training = recipes.BY_NAME[settings.recipe], True
         self.network.eval().embedding.requires_grad_(not (self.run.vectors or settings.encoder))
+        if rehearsal:
+            parts = self.network.parts()
+            for weight in {*parts.prior, *parts.rest} - {self.network.head.bias}:
+                weight.requires_grad_(False)
         if self.recipe.averages:
             frozen = {id(weight): weight for weight in self.network.parameters() if not weight.requires_grad}
             self.network = copy.deepcopy(self.network, frozen)
@@ -77,6 +87,10 @@ class Trainer:
         self.validation_parts = list(classifier.parts(self.validation.texts))
         if not self.run.history:
             self.run.margin = self.recipe.margin(len(self.validation.texts))
+        self.given, self.rehearsal = len(corpus.texts), rehearsal
+        if rehearsal:
+            self.training = np.concatenate([self.training, len(corpus.texts) + np.arange(len(rehearsal.corpus.texts))])
+            corpus = Corpus(corpus.texts + rehearsal.corpus.texts, corpus.labels + rehearsal.corpus.labels)
         texts = texts or Texts.read(corpus.texts, classifier.vocabulary)
         if settings.word_drop:
             draws = np.random.default_rng(settings.seed).random(len(texts.tokens.values))
@@ -114,6 +128,8 @@ class Trainer:
             targets = self.shortlists.draw(targets, len(mine))
         scale = self.recipe.loss_scale(pairs)
         loss = self.learner.learn(self.documents.batch(mine), targets, scale, floor)
+        if self.rehearsal and head.bias.grad is not None:
+            head.bias.grad[: self.rehearsal.labels] = 0
         for optimizer in self.optimizers.each():
             optimizer.step()
         return loss / (scale * pairs)
@@ -128,6 +144,8 @@ class Trainer:
     def _steps(self, batches: list[np.ndarray], snapshots: int, earlier: int, epochs: float) -> Iterator[Tensor]:
         """Updates that amount to so many `epochs`, yielding each loss. The average has had `earlier` snapshots."""
         self.network.train()
+        if self.run.rehearsal:  # every old label would shift with the features' mean
+            self.network.get_submodule("normalize").eval()
         self.learner.reseed()
         decay, words = self.classifier.settings.word_decay * epochs, self.optimizers.words
         for number, chosen in enumerate(batches):
@@ -238,15 +256,27 @@ class Trainer:
     def learns_held_out(self) -> bool:
         return bool(self.classifier.settings.final_passes and len(self.held_out))
 
+    @property
+    def _outgrows_best(self) -> bool:
+        """Whether `finish` changes the weights."""
+        return self.learns_held_out or bool(self.rehearsal)
+
     def finish(self, say: Say | None = None) -> Classifier:
         """Goes back to the best epoch, calibrates it on documents that it has not seen, and only then learns those."""
         for name, weight, _ in self._weights():
             weight.copy_(self.best[name])
         self._remember_states(say)
-        if self.learner.first:
+        if self.rehearsal and self.rehearsal.calibration:
+            self.classifier.calibration = self.rehearsal.calibration
+        elif self.learner.first:
             self._calibrate()
         if self.learns_held_out:
             self._learn_held_out(say)
+        if self.rehearsal:
+            self.classifier.network.head.bias.data[self.rehearsal.labels :] -= self.rehearsal.caution
+        if self.classifier.settings.damp_repeats:
+            inherited = self.rehearsal.profiles if self.rehearsal else []
+            self.classifier.profiles = inherited + summarize(self.documents, self.labels, self.given)
         self.classifier.training = False
         self.classifier.network.__dict__.pop("memory", None)
         for weight in self.classifier.network.parameters():
@@ -264,7 +294,7 @@ class Trainer:
         state, last_is_best = dict(self._optimizer_states()), self.run.best_epoch == len(self.run.history)
         for name, average, weight in self._weights():
             state[f"{name}/weight"] = weight
-            if self.learns_held_out:
+            if self._outgrows_best:
                 state[f"{name}/best"] = self.best[name]
             if self.recipe.averages and not last_is_best:
                 state[f"{name}/average"] = average
@@ -276,7 +306,7 @@ class Trainer:
             value.copy_(state.get(name, value))  # a weight that never had a gradient may have no state
         last_is_best = self.run.best_epoch == len(self.run.history)
         for name, average, weight in self._weights():
-            self.best[name] = state[f"{name}/best"] if self.learns_held_out else average.to("cpu", copy=True)
+            self.best[name] = state[f"{name}/best"] if self._outgrows_best else average.to("cpu", copy=True)
             if self.recipe.averages:
                 average.copy_(self.best[name] if last_is_best else state[f"{name}/average"])
             weight.copy_(state[f"{name}/weight"])

@@ -18,7 +18,7 @@ MOST_WORDS, MOST_RUNS = 60_000, 30_000
 FEW_TOKENS = 20_000  # below this, even a word that comes once is worth a row
 LONG_TEXT = 64  # words on average, from which a text is taken to be a title or a lead, and a body
 MANY_LABELS = 2_000  # from here on, the head's backward is worth sampling
-SHORTLIST = 8_192
+SHORTLIST = 4_096
 KEYWORD_F1 = 0.5
 
 
@@ -106,8 +106,13 @@ def _clip(value: int, lowest: int, highest: int) -> int:
     return max(lowest, min(value, highest))
 
 
+def fewest_uses(words: Counter[str]) -> int:
+    """That make a word or a run of letters worth a row, in a corpus of these words."""
+    return 1 if words.total() < FEW_TOKENS else 2
+
+
 def _worth_a_row(found: Counter[str], counts: Counts, most: int) -> int:
-    fewest = 1 if counts.words.total() < FEW_TOKENS else 2
+    fewest = fewest_uses(counts.words)
     return _clip(sum(count >= fewest for count in found.values()), 1, most)
 
 

@@ -1,0 +1,53 @@
+"""What a model keeps of its documents, so that a later run can rehearse them: the words that like documents share."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tae_fast.classify.calibration import Calibration
+from tae_fast.classify.data.corpus import Corpus
+from tae_fast.classify.data.documents import Documents
+from tae_fast.classify.data.lists import Lists
+from tae_fast.classify.data.vocabulary import FIRST_WORD
+from tae_fast.classify.storage.format import Profile
+
+MOST_GROUPS, MOST_WORDS = 500, 150
+FEWEST, MOST = 6, 30  # documents in a group, and those that are looked at
+
+
+class Rehearsal(NamedTuple):
+    """What a run takes over from the model that it starts from, beside the weights."""
+
+    corpus: Corpus  # made-up texts, with that model's answers
+    profiles: list[Profile]
+    labels: int  # its own, which come first
+    caution: float  # taken off the logits of the others, once they are learned
+    calibration: Calibration | None  # None where the new documents are the better ground for one
+
+
+def summarize(documents: Documents, labels: Lists, count: int) -> list[Profile]:
+    """Groups the first `count` documents by their two most frequent labels. No word that only one has is kept."""
+    labels = labels[np.arange(count)]
+    ranks = np.argsort(-np.bincount(labels.values), kind="stable").argsort()[labels.values]
+    ranks = np.append(ranks[np.lexsort((ranks, labels.owners))], [0, 0])
+    order = np.lexsort([np.where(labels.lengths > nth, ranks[labels.offsets[:-1] + nth], -1) for nth in (1, 0)])
+    profiles = []
+    for group in np.array_split(order, max(1, min(MOST_GROUPS, count // FEWEST))):
+        bags = documents.tokens[group[:: -(-len(group) // MOST)]].distinct()[0]
+        words, having = np.unique(documents.spellings.own[bags.values] - FIRST_WORD, return_counts=True)
+        shared = np.flatnonzero((having > 1) & (words >= 0))
+        shared = shared[np.argsort(-having[shared], kind="stable")[:MOST_WORDS]]
+        percents = 100 * having[shared] // len(bags)
+        profiles.append(Profile(len(group), round(bags.lengths.mean()), words[shared].tolist(), percents.tolist()))
+    return profiles
+
+
+def imitate(profiles: list[Profile], words: list[str], count: int, draw: np.random.Generator) -> list[str]:
+    """Made-up texts. Each has a group's words at their rates, and is filled up with words drawn by Zipf's law."""
+    sizes, texts = np.array([profile.documents for profile in profiles]), []
+    for chosen in draw.choice(len(profiles), count, p=sizes / sizes.sum()):
+        _, length, shared, percents = profiles[chosen]
+        own = np.array(shared, int)[100 * draw.random(len(shared)) < percents]
+        others = (len(words) + 1) ** draw.random(max(0, min(length, 2 * MOST_WORDS) - len(own))) - 1
+        texts.append(" ".join(map(words.__getitem__, draw.permutation(np.append(own, others.astype(int))).tolist())))
+    return texts
