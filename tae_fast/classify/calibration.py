@@ -42,7 +42,10 @@ class Calibration:
             return
         thresholds, right, given = (scores[last] + following[last]) / 2, right[last], last + 1
         self.threshold = float(thresholds[(right / (given + true)).argmax()])
-        reached = np.maximum.accumulate(100 * right[::-1] // given[::-1])  # whole percent, from the lowest threshold up
+        # The lowest threshold that passes is picked among many, so each precision is taken one standard error lower:
+        # Wilson's bound. Then in whole percent, from the lowest threshold up.
+        bounds = (right + 0.5 - np.sqrt(right * (1 - right / given) + 0.25)) / (given + 1)
+        reached = np.maximum.accumulate((100 * bounds[::-1]).astype(int))
         percents, firsts = np.unique(reached, return_index=True)
         self.precisions = list(zip((percents / 100).tolist(), thresholds[::-1][firsts].tolist(), strict=True))
 

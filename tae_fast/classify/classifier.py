@@ -155,7 +155,7 @@ class Classifier:
         yield from self.parts(texts, self.cuts)
         if self.cuts.cut and not self._warned:
             self._warned = True
-            warnings.warn(f"{self.cuts.report(self.vocabulary)}. `.cuts` goes on counting", TextsCut, stacklevel=4)
+            warnings.warn(f"{self.cuts.report(self.vocabulary)}. `.cuts` goes on counting", TextsCut, stacklevel=5)
 
     def _all_scores(self, part: Part) -> Tensor:
         if part.batch is None:

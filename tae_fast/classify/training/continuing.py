@@ -27,7 +27,7 @@ from tae_fast.classify.training.profiles import Rehearsal, imitate
 
 MAY_CHANGE = {"epochs", "patience", "batch_size", "shortlist", "learning_rate", "validation_size", "word_drop"}
 MAY_CHANGE |= {"seed", "precision", "single_label"}
-REHEARSED = 1.0  # texts for each new document
+REHEARSED = 2  # texts for each new document
 FEWEST_REHEARSED = 1_000
 # Of words and of labels, with as many old documents as new: Adagrad's first sum of squares over a row's mean square.
 STIFFNESS = 3e6, 3e5
@@ -57,7 +57,7 @@ def _check(origin: Classifier, options: Mapping[str, Any]) -> None:
 def rehearsal(origin: Classifier, documents: int, settings: Settings) -> Rehearsal:
     """For a run on so many new `documents`."""
     _check(origin, {})
-    draw, count = np.random.default_rng(settings.seed), max(FEWEST_REHEARSED, round(REHEARSED * documents))
+    draw, count = np.random.default_rng(settings.seed), max(FEWEST_REHEARSED, REHEARSED * documents)
     texts = imitate(origin.profiles, origin.vocabulary.words, count, draw)
     scores, columns = origin.rank(origin.parts(texts), count, 32)
     given = zip(columns, draw.random(scores.shape) < scores, strict=True)

@@ -29,6 +29,7 @@ from tae_fast.classify.training.shortlist import Shortlists
 
 SORTED_AT_ONCE = 16  # batches, where documents of like lengths go together
 RECENCY = 3  # snapshot n weighs in the average about as n ** (RECENCY - 1)
+TIES = 20  # epochs in which a tie counts as progress: a few documents are soon all right, while the scores still grow
 DIVERGED = 10.0  # times the loss of knowing nothing. A rate that is merely high overshoots by less, and recovers.
 
 
@@ -105,7 +106,10 @@ class Trainer:
     @property
     def finished(self) -> bool:
         settings, done = self.classifier.settings, len(self.run.history)
-        return done >= settings.epochs or (done > 0 and 0 < settings.patience <= done - self.run.last_within(0))
+        if done >= settings.epochs or not (done and settings.patience):
+            return done >= settings.epochs
+        improved = 1 + int(np.argmax([epoch["nDCG@5"] for epoch in self.run.history]))
+        return done - max(improved, min(self.run.last_within(0), TIES)) >= settings.patience
 
     def shuffle(self, documents: np.ndarray) -> list[np.ndarray]:
         """These documents in batches."""

@@ -27,6 +27,7 @@ class Counts(NamedTuple):
 
     documents: int
     labels: int
+    distinct: float  # words in a document, on average
     words: Counter[str]
     runs: Callable[[], Counter[str]]
     keyword_f1: Callable[[], float]  # how well one word each predicts the labels
@@ -137,8 +138,8 @@ class Fast(Recipe):
 
     def schedule(self, given: Settings, options: Mapping[str, Any], documents: int, labels: int) -> dict[str, Any]:
         """The settings that follow from the size of the corpus, and leave the network's shape alone."""
-        batch_size = _clip(1 << (documents // 80).bit_length(), 8, 32 if given.reads_order else 256)
-        epochs, patience = _clip(250_000 // documents, 5, 30), _clip(30_000 // documents, 2, 10)
+        batch_size = _clip(1 << (documents // 80).bit_length(), 8, 32 if given.reads_order else 256 if documents < 1 << 15 else 512)
+        epochs, patience = _clip(200_000 // documents, 4, 100), _clip(30_000 // documents, 2, 10)
         if given.encoder:  # it learns in fewer epochs, and each costs far more
             epochs, patience = min(epochs, 10), 2
         return {
@@ -155,20 +156,21 @@ class Fast(Recipe):
         self, given: Settings, options: Mapping[str, Any], counts: Counts, frozen_vectors: bool
     ) -> dict[str, Any]:
         long, bags = counts.words.total() >= LONG_TEXT * counts.documents, not given.reads_order
-        decay = min(counts.documents / 3, 100.0, 600_000 / counts.documents)
+        # A word's gradient is its share of the document's, so long texts bear less decay.
+        decay = min(counts.documents / 3, 100.0, 600_000 / counts.documents, 4_000 / counts.distinct)
         may_choose = bags and long and "gate" not in options  # only the summed head has one
         head = options.get("head") or ("topic" if may_choose and counts.keyword_f1() >= KEYWORD_F1 else "summed")
         chosen = {
             "head": head,
-            "topics": 32 if head == "topic" else 30,
+            "topics": 32 if head == "topic" else 8,
             "gate": "feature",
             "attention_dim": 32,
             "embedding_dim": 256,
             "vocabulary_size": MOST_WORDS if frozen_vectors else _worth_a_row(counts.words, counts, MOST_WORDS),
             "learning_rate": 2e-3,
-            "word_dropout": 0.0 if given.encoder else 0.2 if frozen_vectors else 0.5,  # an encoder has its own
+            "word_dropout": 0.0 if given.encoder else 0.2 if frozen_vectors else 0.3 if head == "topic" else 0.5,
             "word_decay": decay if bags and not frozen_vectors else 0.0,
-            "feature_dropout": 0.1 if long else 0.3,
+            "feature_dropout": 0.1 if long and head == "summed" else 0.3,
             "damp_repeats": bags,
             "word_prior": bags,
             "leading_words": 10 if long else 0,
