@@ -1,6 +1,9 @@
+import math
+
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 from torch.nn.functional import one_hot
 
 from tae_fast.classify import fit
@@ -41,8 +44,13 @@ def test_a_precision_gives_as_many_labels_as_it_can(seed):
     hits = draw.random(scores.shape) < 0.85 * scores
     calibration.tune(scores, hits, hits.sum())
     choices = [scores >= threshold for threshold in np.unique(scores)]
+
+    def wilson(right):
+        interval = binomtest(int(right.sum()), len(right)).proportion_ci(math.erf(0.5**0.5), "wilson")
+        return interval.low  # one standard error
+
     for wanted in 0, 0.29, 0.5, 0.57, 0.6:
-        most = max(given.sum() for given in choices if hits[given].mean() >= wanted)
+        most = max(given.sum() for given in choices if wilson(hits[given]) >= wanted)
         assert (scores >= calibration.resolve(f"precision={wanted}")).sum() == most
     with pytest.raises(InputError, match="precision is at most"):
         calibration.resolve("precision=0.99")

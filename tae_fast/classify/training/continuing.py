@@ -62,10 +62,16 @@ def rehearsal(origin: Classifier, documents: int, settings: Settings) -> Rehears
     scores, columns = origin.rank(origin.parts(texts), count, 32)
     given = zip(columns, draw.random(scores.shape) < scores, strict=True)
     corpus = Corpus(texts, [sorted(origin.names[row[kept]]) for row, kept in given])
+    probes = imitate(origin.profiles, origin.vocabulary.words, 2 * FEWEST_REHEARSED, draw)
     caution = CAUTION * origin.documents / (origin.documents + documents)
     keeps = origin.settings.calibrate and origin.single_label == settings.single_label and origin.documents > documents
     return Rehearsal(
-        corpus, origin.profiles, len(origin.label_counts), caution, replace(origin.calibration) if keeps else None
+        corpus,
+        origin.profiles,
+        len(origin.label_counts),
+        probes,
+        caution,
+        replace(origin.calibration) if keeps else None,
     )
 
 

@@ -277,7 +277,7 @@ class Trainer:
         if self.learns_held_out:
             self._learn_held_out(say)
         if self.rehearsal:
-            self.classifier.network.head.bias.data[self.rehearsal.labels :] -= self.rehearsal.caution
+            self.rehearsal.restrain(self.classifier)
         if self.classifier.settings.damp_repeats:
             inherited = self.rehearsal.profiles if self.rehearsal else []
             self.classifier.profiles = inherited + summarize(self.documents, self.labels, self.given)

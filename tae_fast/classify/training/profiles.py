@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from tae_fast.classify.calibration import Calibration
+from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.data.documents import Documents
 from tae_fast.classify.data.lists import Lists
@@ -21,8 +23,20 @@ class Rehearsal(NamedTuple):
     corpus: Corpus  # made-up texts, with that model's answers
     profiles: list[Profile]
     labels: int  # its own, which come first
-    caution: float  # taken off the logits of the others, once they are learned
+    probes: list[str]  # more made-up texts, which are not learned
+    caution: float  # the least that `restrain` takes off
     calibration: Calibration | None  # None where the new documents are the better ground for one
+
+    @torch.no_grad()
+    def restrain(self, classifier: Classifier) -> None:
+        """Lowers the new labels' logits, until one comes first for at most one probe in a hundred."""
+        network, leads = classifier.network, [torch.zeros(0)]
+        if self.labels == len(classifier.label_counts):
+            return
+        for logits in (network(part.batch) for part in classifier.parts(self.probes) if part.batch):
+            leads.append((logits[:, self.labels :].amax(1) - logits[:, : self.labels].amax(1)).cpu())
+        lead = np.quantile(torch.cat(leads).numpy(), 0.99) if len(leads) > 1 else 0
+        network.head.bias[self.labels :] -= max(self.caution, float(lead))
 
 
 def summarize(documents: Documents, labels: Lists, count: int) -> list[Profile]:

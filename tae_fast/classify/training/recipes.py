@@ -126,6 +126,7 @@ class Fast(Recipe):
     words, labels = (25, 0.3), (20, 0.1)
     transformer = 0.1  # its share of the rate: at the whole, with no warm-up, BertXML collapses
     prior = 2.5  # likewise
+    short_prior, long_prior = (1.0, 1.0, 0.0, 0.0), (1.0, 1.0, -0.4, 0.3)  # the first weights of `TRAITS`
 
     def before_reading(self, given: Settings) -> dict[str, Any]:
         return {} if given.reads_order else {"max_length": None, "words": "pairs"}
@@ -138,7 +139,9 @@ class Fast(Recipe):
 
     def schedule(self, given: Settings, options: Mapping[str, Any], documents: int, labels: int) -> dict[str, Any]:
         """The settings that follow from the size of the corpus, and leave the network's shape alone."""
-        batch_size = _clip(1 << (documents // 80).bit_length(), 8, 32 if given.reads_order else 256 if documents < 1 << 15 else 512)
+        batch_size = _clip(
+            1 << (documents // 80).bit_length(), 8, 32 if given.reads_order else 256 if documents < 1 << 15 else 512
+        )
         epochs, patience = _clip(200_000 // documents, 4, 100), _clip(30_000 // documents, 2, 10)
         if given.encoder:  # it learns in fewer epochs, and each costs far more
             epochs, patience = min(epochs, 10), 2
@@ -148,7 +151,7 @@ class Fast(Recipe):
             "batch_size": batch_size,
             "snapshots": _clip(documents // batch_size // 40, 1, 4),
             "gradient_floor": 0.02 if labels >= MANY_LABELS or options.get("shortlist") else 0.0,
-            "shortlist": SHORTLIST,
+            "shortlist": SHORTLIST if labels >= 3 * SHORTLIST else 0,  # with the true labels, it must save much
             "final_passes": 4,
         }
 
@@ -192,7 +195,7 @@ class Fast(Recipe):
             if spread:  # so that the keys start alike at any scale of the vectors
                 network.get_parameter("encoders.0.key_weight").mul_(0.3 / spread)
             if network.prior is not None:
-                network.prior.copy_(torch.tensor(PRIOR_LONG if settings.leading_words else PRIOR_SHORT))
+                network.prior.copy_(torch.tensor(self.long_prior if settings.leading_words else self.short_prior))
 
     def optimizers(self, network: WordNetwork, settings: Settings) -> Optimizers:
         parts, rate = network.parts(), settings.learning_rate
@@ -209,5 +212,4 @@ class Fast(Recipe):
         return 1.0
 
 
-PRIOR_LONG, PRIOR_SHORT = [1.0, 1.0, -0.4, 0.3], [1.0, 1.0, 0.0, 0.0]
 BY_NAME = {"paper": Recipe(), "fast": Fast()}

@@ -100,7 +100,9 @@ def start(
 
     words, (labels, names) = count_words(texts), Lists.number(corpus.labels)
     runs = cache(lambda: count_runs(words))
-    counts = recipes.Counts(size, len(names), len(texts.bags[1]) / size, words, runs, lambda: keyword_f1(texts.bags[0], labels))
+    counts = recipes.Counts(
+        size, len(names), len(texts.bags[1]) / size, words, runs, lambda: keyword_f1(texts.bags[0], labels)
+    )
     chosen = recipe.after_reading(given, options, counts, bool(vector_file or given.encoder))
     settings = replace(given, **{**chosen, **options})
     learned = np.concatenate([training, held_out]) if settings.final_passes else training
