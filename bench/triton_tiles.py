@@ -1,8 +1,9 @@
-"""Times the neighbours of the Triton backend's tile sizes on a GPU, one change at a time, at the paper's sizes.
+"""Times the neighbours of the Triton backend's tile sizes on a GPU, one change at a time.
 
     python bench/triton_tiles.py             a table of each change's time over the default's
     python bench/triton_tiles.py cases sm_90 | python tests/tools/triton_compile.py warm 16    compiles them beforehand
 
+The layer has the paper's sizes, and the topic vectors the classifier's.
 A time is that of a training step replayed as a CUDA graph, so the host plays no part. A change that wins goes into
 `Tiles` in kernels/plan.py. With TRITON_INTERPRET=1 the script rehearses on a tiny problem, and prints no time.
 """
@@ -10,7 +11,7 @@ A time is that of a training step replayed as a CUDA graph, so the host plays no
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,9 +21,15 @@ from tae_fast import TAE, BackendUnavailable
 from tae_fast.kernels.plan import TILES
 
 REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
-# For each kind of weights, the sizes that matter most to it.
-CHANGES: dict[bool, list[dict[str, int]]] = {
-    False: [
+# The fields of `Case` in tests/tools/triton_compile.py that differ from the paper's.
+WORKLOADS: dict[str, dict[str, Any]] = {
+    "shared": {},
+    "per-topic": {"per_topic": True, "feature_gate": True},
+    "topic vectors": {"width": 256, "topics": 128, "attention_dim": 32, "upstream": ["topic_vectors"]},
+}
+# For each of them, the sizes that matter most to it.
+CHANGES: dict[str, list[dict[str, int]]] = {
+    "shared": [
         {"tile": 16, "warps": 4},
         {"tile": 16, "pairs": 16},
         {"tile": 64, "pairs": 4},
@@ -36,44 +43,54 @@ CHANGES: dict[bool, list[dict[str, int]]] = {
         {"split_warps": 1056},
         {"block": 64, "product_warps": 4},
     ],
-    True: [
+    "per-topic": [
         {"product_warps": 4},
         {"depth_bytes": 128},
         {"stages": 4},
         {"chunk_bytes": 1 << 25},
         {"chunk_bytes": 1 << 29},
     ],
+    "topic vectors": [{"vector_block": 32}, {"vector_depth": 64}, {"vector_warps": 8}],
 }
 
 
-def trials() -> Iterator[tuple[bool, dict[str, int]]]:
-    """Each kind of weights begins with no change."""
-    for per_topic, changes in CHANGES.items():
+def trials() -> Iterator[tuple[str, dict[str, int]]]:
+    """Each workload begins with no change."""
+    for name, changes in CHANGES.items():
         for change in {}, *changes:
-            yield per_topic, change
+            yield name, change
 
 
-def training_step(per_topic: bool) -> Callable[[], Any]:
-    batch, length, width, topics = (1, 3, 4, 2) if REHEARSAL else (40, 500, 300, 30)
+def training_step(
+    per_topic: bool = False,
+    feature_gate: bool = False,
+    width: int = 300,
+    topics: int = 30,
+    attention_dim: int = 256,
+    upstream: Sequence[str] = (),
+) -> Callable[[], Any]:
+    batch, length, width, topics = (1, 3, 4, 2) if REHEARSAL else (40, 500, width, topics)
     where: dict[str, Any] = {"device": "cpu" if REHEARSAL else "cuda", "dtype": torch.bfloat16}
     torch.manual_seed(0)
-    layer = TAE(width, topics, per_topic=per_topic, gate="feature" if per_topic else "topic", backend="triton", **where)
-    hidden, grad_output = torch.randn(batch, length, width, **where), torch.randn(batch, width, **where)
+    gate = "feature" if feature_gate else "topic"
+    layer = TAE(width, topics, attention_dim=attention_dim, per_topic=per_topic, gate=gate, backend="triton", **where)
+    call, shape = (layer.topic_vectors, (batch, topics, width)) if upstream else (layer, (batch, width))
+    hidden, grad_output = torch.randn(batch, length, width, **where), torch.randn(shape, **where)
     mask = hidden.new_ones(batch, length, dtype=torch.bool)
 
     def step() -> Any:
         leaf = hidden.detach().requires_grad_()
-        return torch.autograd.grad(layer(leaf, mask), [leaf, *layer.parameters()], grad_output)
+        return torch.autograd.grad(call(leaf, mask), [leaf, *layer.parameters()], grad_output, materialize_grads=True)
 
     return step
 
 
 def sweep() -> None:
     defaults = dict(TILES)
-    print("| weights | change | µs | over the default |\n| --- | --- | --- | --- |")
-    for per_topic, change in trials():
+    print("| workload | change | µs | over the default |\n| --- | --- | --- | --- |")
+    for name, change in trials():
         TILES.update({hardware: tiles._replace(**change) for hardware, tiles in defaults.items()})
-        step, title = training_step(per_topic), f"| {'per-topic' if per_topic else 'shared'} | {change or 'none'} |"
+        step, title = training_step(**WORKLOADS[name]), f"| {name} | {change or 'none'} |"
         try:
             gradients = torch.cat([gradient.flatten() for gradient in step()]).float()
         except BackendUnavailable as error:
@@ -91,8 +108,7 @@ def sweep() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["cases"]:
-        for per_topic, change in trials():
-            case = {"target": sys.argv[2], "dtype": "bfloat16", "per_topic": per_topic, "feature_gate": per_topic}
-            print(json.dumps(case | {"tiles": change}))
+        for name, change in trials():
+            print(json.dumps({"target": sys.argv[2], "dtype": "bfloat16", "tiles": change} | WORKLOADS[name]))
     else:
         sweep()

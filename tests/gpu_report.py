@@ -135,10 +135,10 @@ def context(setting):
 
 def classifier(setting):
     """Triton compiles for each model and precision, so these tests share the cores."""
-    files = ["--slow", "tests/backends/test_gpu_classifier.py"]
+    file = "tests/backends/test_gpu_classifier.py"
     if setting.rehearse:
-        return [setting.tests("cpu", files, "not triton-gpu and not cuda-gpu")]
-    return [setting.tests(target, files, target, 1 / 3) for target in setting.targets]
+        return [setting.tests("cpu", ["--slow", file], "not triton-gpu and not cuda-gpu")]
+    return [setting.tests(target, [file, "tests/classify"], target, 1 / 3) for target in setting.targets]
 
 
 def sanitizer(setting):
@@ -212,7 +212,7 @@ def table6(setting):
 
 def tiles(setting):
     environment = {"TRITON_INTERPRET": str(int(setting.rehearse))}
-    return [Job("Triton's sizes", [[sys.executable, "bench/triton_tiles.py"]], environment, r"\| per-topic \|")]
+    return [Job("Triton's sizes", [[sys.executable, "bench/triton_tiles.py"]], environment, r"\| topic vectors \|")]
 
 
 def first_step(setting):

@@ -87,7 +87,8 @@ def selections(jobs, *files):
     tests = [line for line in listing.stdout.splitlines() if "::" in line]
 
     def selected(command, test):
-        return test.partition("::")[0] in command and Expression.compile(command[-1]).evaluate(test.__contains__)
+        named = test.startswith(tuple(word for word in command if word.startswith(("tests/", "bench/"))))
+        return named and Expression.compile(command[-1]).evaluate(test.__contains__)
 
     commands = [job.commands[0] for job in jobs if "-k" in job.commands[0]]
     return tests, [[test for test in tests if selected(command, test)] for command in commands]
@@ -97,7 +98,7 @@ def test_the_real_jobs_select_every_gpu_test_once(tmp_path):
     setting = Setting(tmp_path, False, MACHINE, 16)
     assert setting.targets == [target.name for target in targets.GPU_CODE if target.device == "cuda"]
     jobs = gpu_report.parity(setting) + gpu_report.context(setting) + gpu_report.classifier(setting)
-    tests, chosen = selections(jobs, "tests/layer", "tests/backends")
+    tests, chosen = selections(jobs, "tests/layer", "tests/backends", "tests/classify")
     assert all(chosen)
     assert sorted(test for each in chosen for test in each) == sorted(test for test in tests if "-gpu" in test)
 
