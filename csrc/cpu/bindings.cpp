@@ -112,6 +112,9 @@ void fill(Named& named, TopicVectors& x) { FIELD(scores), FIELD(attention), FIEL
 void fill(Named& named, VectorGradients& x) {
   FIELD(attention), FIELD(grad_vectors), FIELD(grad_scores), FIELD(grad_values);
 }
+void fill(Named& named, Product& x) {
+  FIELD(left), FIELD(right), FIELD(result), FIELD(rows), FIELD(depth), FIELD(columns), FIELD(add);
+}
 void fill(Named& named, Scores& x) { FIELD(scores); }
 void fill(Named& named, ScoreBias& x) { FIELD(score_bias); }
 void fill(Named& named, GradScoreBias& x) { FIELD(grad_score_bias); }
@@ -148,6 +151,8 @@ struct Work : Layout {
   }
 
   void gather(Block block) { kernels.gather(batch, block); }
+  void multiply(Product call) { kernels.multiply(batch, call); }
+  void outer(Product call) { kernels.outer(batch, call); }
   // Chunks come in order, and within a chunk the topics do.
   void encode(Chunk chunk, Encoding encoding) {
     const Index first = pooled;
@@ -235,6 +240,8 @@ PYBIND11_MODULE(_cpu, module) {
       .def_property_readonly("tokens", [](const Work& work) { return work.batch.tokens; })
       .def("chunk_end", &Work::chunk_end)
       .def("gather", by_keyword(&Work::gather))
+      .def("multiply", by_keyword(&Work::multiply))
+      .def("outer", by_keyword(&Work::outer))
       .def("encode", by_keyword(&Work::encode))
       .def("gate_backward", by_keyword(&Work::gate_backward))
       .def("pool_backward", by_keyword(&Work::pool_backward))

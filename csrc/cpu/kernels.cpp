@@ -1,6 +1,7 @@
 // One instruction set's table of kernels. Each entry turns a dtype into a template's argument.
 #include "kernels.h"
 
+#include "narrow_products.h"
 #include "pool.h"
 #include "pool_backward.h"
 #include "score.h"
@@ -71,6 +72,12 @@ const Kernels kernels = {
     },
     [](const Batch& batch, const Block& block, void* grad_values) {
       with_dtype(batch.dtype, [&](auto value) { add_rows(batch, block, static_cast<decltype(value)*>(grad_values)); });
+    },
+    [](const Batch& batch, const Product& call) {
+      batch.dtype == Dtype::float64 ? multiply<double>(batch, call) : multiply<float>(batch, call);
+    },
+    [](const Batch& batch, const Product& call) {
+      batch.dtype == Dtype::float64 ? outer<double>(batch, call) : outer<float>(batch, call);
     },
     transpose,
 };

@@ -138,6 +138,14 @@ struct VectorGradients {
   double* grad_bias;         // [tokens], or null: `sum_by_slot` writes it
 };
 
+// Three wide matrices, of [rows, depth], [depth, columns] and [rows, columns].
+struct Product {
+  const void *left, *right;
+  void* result;
+  Index rows, depth, columns;
+  bool add;  // to what the result holds
+};
+
 struct Transposition {
   const float* source;  // [rows, columns]
   float* target;        // [columns, rows]
@@ -167,6 +175,10 @@ struct Kernels {
   void (*sum_by_slot)(const Batch&, const VectorGradients&, const Block&);
   void (*add_rows)(const Batch&, const Block&, void* grad_values);
 
+  // The first times the second gives the third.
+  void (*multiply)(const Batch&, const Product&);
+  // The first, transposed, times the third gives the second.
+  void (*outer)(const Batch&, const Product&);
   void (*transpose)(const Transposition&);
 };
 

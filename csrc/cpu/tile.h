@@ -1,7 +1,7 @@
-// The inner loop of a matrix product, for factors whose rows lie anywhere. torch's would need them padded and gathered.
+// The inner loop of a matrix product, for factors whose rows lie anywhere, and the packing of its small factor.
 #pragma once
 
-#include "simd.h"
+#include "dtypes.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 
@@ -61,6 +61,29 @@ template <int rows, class Body>
 TAE_INLINE void by_tiles(Index first, Index end, const Body& body) {
   for (; first + rows <= end; first += rows) body(first, std::integral_constant<int, rows>());
   if constexpr (rows > 1) by_tiles<(rows > 4 ? 4 : rows / 2)>(first, end, body);
+}
+
+// A row's columns are shared out in *bands* of four cache lines, and multiplied in *strips* as wide as a tile.
+constexpr int band_vectors = 256 / vector_bytes, strip_vectors = vector_registers / 8;
+template <class T>
+constexpr Index band_columns = band_vectors * lanes<T>;
+template <class T>
+constexpr Index strip_columns = strip_vectors * lanes<T>;
+
+// Copies the band from column `first` on of `count` rows to `packed`, as [strips, count, strip_vectors].
+template <class T, class Row>
+TAE_INLINE void pack_band(const Row& row_at, Index count, Index first, Index width, Vec<T>* packed) {
+  const auto pack = [&](Index columns) __attribute__((always_inline)) {
+    for (Index row = 0; row < count; ++row) {
+      const auto* source = row_at(row) + first;
+      TAE_UNROLL
+      for (int i = 0; i < band_vectors; ++i) {
+        const Index at = min(i * lanes<T>, columns);
+        packed[(i / strip_vectors * count + row) * strip_vectors + i % strip_vectors] = load(source + at, columns - at);
+      }
+    }
+  };
+  first + band_columns<T> <= width ? pack(band_columns<T>) : pack(width - first);
 }
 
 }  // namespace tae::TAE_INSTRUCTION_SET

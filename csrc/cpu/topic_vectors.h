@@ -9,29 +9,6 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
-// A row's columns are shared out in *bands* of four cache lines, and multiplied in *strips* as wide as a tile.
-constexpr int band_vectors = 256 / vector_bytes, strip_vectors = vector_registers / 8;
-template <class T>
-constexpr Index band_columns = band_vectors * lanes<T>;
-template <class T>
-constexpr Index strip_columns = strip_vectors * lanes<T>;
-
-// Copies the band from column `first` on of `count` rows to `packed`, as [strips, count, strip_vectors].
-template <class T, class Row>
-TAE_INLINE void pack_band(const Row& row_at, Index count, Index first, Index width, Vec<T>* packed) {
-  const auto pack = [&](Index columns) __attribute__((always_inline)) {
-    for (Index row = 0; row < count; ++row) {
-      const auto* source = row_at(row) + first;
-      TAE_UNROLL
-      for (int i = 0; i < band_vectors; ++i) {
-        const Index at = min(i * lanes<T>, columns);
-        packed[(i / strip_vectors * count + row) * strip_vectors + i % strip_vectors] = load(source + at, columns - at);
-      }
-    }
-  };
-  first + band_columns<T> <= width ? pack(band_columns<T>) : pack(width - first);
-}
-
 // Runs first(document, piece, thread) on each of a document's pieces(document), and then `second` on each of its
 // `second_pieces`. One thread takes a short document whole, while it is in its cache. A long one is shared out.
 template <class Pieces, class First, class Second>

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -132,6 +133,9 @@ def _scoring_backward(
     if gradients.key_weight is not None or kept is None:
         states = chunks.states(begin, end)
     copies: dict[int, Tensor] = {}  # of the states, in the form that a product needs
+    in_place = chunks.dtype == chunks.wide and chunks.slots == chunks.rows
+    through_keys: Any = grad_values[begin:end] if grad_values is not None and in_place else None
+    holds_pooling = in_place and chunks.with_vectors  # the rows already have what comes through the topic vectors
 
     for topics, key_weight in chunks.topic_ranges():
         if kept is not None:
@@ -141,14 +145,14 @@ def _scoring_backward(
         chunk = chunks.chunk(grad_keys, kept, begin, end, topics)
         kernels.score_backward(**chunk, **sums, grad_scores=grad_scores.data_ptr())
         if gradients.key_weight is not None:
-            products.add_outer(grad_keys, states, chunks.of_topics(gradients.key_weight, topics), copies)
-        if grad_values is not None and topics.start == 0:
-            in_place = chunks.dtype == chunks.wide and chunks.slots == chunks.rows and not chunks.with_vectors
-            place = grad_values[begin:end] if in_place else None
-            through_keys = chunks.project(grad_keys, key_weight, "through_keys", chunks.wide, place)
-        elif grad_values is not None:
-            products.project(grad_keys, key_weight, through_keys, add=True)
+            chunks.add_outer(grad_keys, states, chunks.of_topics(gradients.key_weight, topics), copies)
+        if grad_values is None:
+            continue
+        if topics.start == 0 and not holds_pooling:
+            through_keys = chunks.project(grad_keys, key_weight, "through_keys", chunks.wide, through_keys)
+        else:
+            chunks.multiply(grad_keys, key_weight, through_keys, add=True)
 
-    if grad_values is not None:
+    if grad_values is not None and not holds_pooling:
         add_pooling = kernels.add_rows if chunks.with_vectors else kernels.scatter
         add_pooling(**chunks.block(through_keys, begin, end), grad_values=grad_values.data_ptr())

@@ -4,7 +4,7 @@ The rows that real tokens use, which the kernels number as *slots*, go through i
 projected, and a chunk's keys are still in cache when they are scored.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from tae_fast.tokens import Tokens
 # A chunk of keys has at most this many rows for each of a few threads, and this many columns or one topic's.
 CHUNK_ROWS = 4096
 CHUNK_COLUMNS = 768
+# Up to this attention size and this width, shared weights are multiplied by csrc/cpu/narrow_products.h.
+NARROW, NARROW_WIDTH = 64, 1024
 
 
 class Batch:
@@ -71,6 +73,11 @@ def _product_dtype(dtype: torch.dtype, instruction_set: str) -> torch.dtype:
     return accumulation_dtype(dtype)
 
 
+def _narrow_product(kernel: Callable[..., None], left: Tensor, right: Tensor, result: Tensor, add: bool) -> None:
+    sizes = {"rows": left.shape[0], "depth": left.shape[1], "columns": right.shape[1]}
+    kernel(left=left.data_ptr(), right=right.data_ptr(), result=result.data_ptr(), add=add, **sizes)
+
+
 class Chunks(Batch):
     """The walk over the slots and the topics. It owns the weights and buffers whose addresses the kernels are given."""
 
@@ -94,7 +101,9 @@ class Chunks(Batch):
             "feature_gate": inputs.feature_gate,
         }
         self.topic_step = max(1, CHUNK_COLUMNS // self.attention_dim) if self.per_topic else topics
-        self.by_onednn = self.slots >= products.STEP and products.takes_onednn(self.product)
+        small_weight = self.attention_dim <= NARROW and self.width <= NARROW_WIDTH
+        self.narrow = small_weight and not self.per_topic and self.product == self.wide
+        self.by_onednn = not self.narrow and self.slots >= products.STEP and products.takes_onednn(self.product)
         if self.by_onednn:  # a chunk is then one call of it, and a shorter one if keys or rows are wide
             wide_chunk = self.per_topic or self.width >= CHUNK_COLUMNS
             self.chunk_slots = min(self.slots, products.BLOCK // 2 if wide_chunk else products.BLOCK)
@@ -147,8 +156,22 @@ class Chunks(Batch):
         if self.by_onednn and rows.shape[0] % products.STEP == 0:
             return products.onednn_product(rows, weight)
         place = self.buffer(name, rows.shape[0], weight.shape[1], dtype) if place is None else place
-        products.project(rows, weight, place)
+        self.multiply(rows, weight, place)
         return place
+
+    def multiply(self, rows: Tensor, weight: Tensor, result: Tensor, add: bool = False) -> None:
+        """Writes or adds `rows @ weight` to `result`."""
+        if self.narrow:
+            _narrow_product(self.kernels.multiply, rows, weight.contiguous(), result, add)
+        else:
+            products.project(rows, weight, result, add)
+
+    def add_outer(self, left: Tensor, right: Tensor, result: Tensor, copies: dict[int, Tensor]) -> None:
+        """As `products.add_outer`."""
+        if self.narrow:
+            _narrow_product(self.kernels.outer, left, right, result, add=True)
+        else:
+            products.add_outer(left, right, result, copies)
 
     def block(self, matrix: Tensor, begin: int, end: int) -> dict[str, Any]:
         """The kernels' `Block`."""

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -59,6 +60,8 @@ def products(monkeypatch):
 
     for name in "_addmm", "onednn_product":
         monkeypatch.setattr(cpu_products, name, counted(getattr(cpu_products, name)))
+    narrow = cpu_chunks._narrow_product
+    monkeypatch.setattr(cpu_chunks, "_narrow_product", lambda kernel, *a, **k: counted(partial(narrow, kernel))(*a, **k))
     return sizes
 
 
@@ -78,6 +81,16 @@ def test_documents_across_chunks_and_threads(
     problem = make_problem(kernels, architecture, dtype=dtype, mask=mask, layout=layout, **sizes)
     if problem.mask is not None:
         problem.mask[[0, 3, 5]] = False
+    assert_accurate(problem, kernels)
+
+
+@every_variant
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
+@pytest.mark.parametrize("width, attention_dim", [(1, 1), (300, 32), (65, 47), (129, 64), (20, 65)])
+def test_products_on_either_side_of_narrow(kernels, set_threads, dtype, width, attention_dim):
+    set_threads(2)
+    options = {"length": 331, "mask": "none", "extras": ["topic_vectors"], "dtype": dtype}
+    problem = make_problem(kernels, {"gate": "topic"}, width=width, attention_dim=attention_dim, **options)
     assert_accurate(problem, kernels)
 
 
@@ -184,6 +197,7 @@ def onednn_shapes(monkeypatch):
         shapes.append((left.shape, right.shape))
         return product(left, right)
 
+    monkeypatch.setattr(cpu_chunks, "NARROW", 0)
     monkeypatch.setattr(cpu_products, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(cpu_products, "onednn_product", listed)
     return shapes

@@ -78,7 +78,12 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
   kernels.sum_by_slot(merging.batch, of_vectors, {0, slots, by_slot.data(), wide});
   kernels.add_rows(merging.batch, {0, slots, through_keys.data(), wide}, direct.data());
 
-  for (const Wide& result : {attention, summary, grad_logits, grad_bottleneck, merged}) print(sizeof(T), result);
+  Wide left = noise<T>(slots * size), right = noise<T>(size * width), product(slots * width);
+  kernels.multiply(batch, {left.data(), right.data(), product.data(), slots, size, width, false});
+  kernels.outer(batch, {left.data(), product.data(), right.data(), slots, size, width, true});
+
+  for (const Wide& result : {attention, summary, grad_logits, grad_bottleneck, merged, right})
+    print(sizeof(T), result);
   // These depend on what was rounded to the batch's dtype.
   for (const Wide& result : {by_slot, keys, grad_queries, grad_score_weight, grad_bias}) print(sizeof(S), result);
   for (const auto& result : {output, vectors, grad_values, direct}) {
