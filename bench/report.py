@@ -83,8 +83,8 @@ def plot_peers(results: Results, hardware: str, path: Path) -> None:
     forward, step = results["test_shared[forward]"], results["test_shared[step]"]
     names = [name for name in step["seconds"] if name != FLOORS[1]]
     ours = {"native": "tae_fast, native", "triton": "tae_fast, Triton"}
-    if "native, oneDNN off" in names:
-        ours = {"native": "tae_fast, with Zen 5's faster product", "native, oneDNN off": "tae_fast"}
+    if "native, torch's product" in names:
+        ours = {"native": "tae_fast", "native, torch's product": "tae_fast, with torch's product"}
     labels = [(ours | {"nn.Linear": "nn.Linear for the keys alone"}).get(name, name) for name in names]
     colors = ["#08519c" if name in ours else "#d9d9d9" if name in FLOORS else "#969696" for name in names]
     panels = {

@@ -16,7 +16,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 def _shared(work):
     forms = {"broadcast": peers.broadcast, "loop": peers.loop, "torch.compile": peers.compiled(peers.reduction)}
     forms["torch.compile, sigmoid"] = peers.compiled(peers.sigmoid_reduction)
-    return work.fused() | work.without_onednn() | work.agreeing(forms)
+    return work.fused() | work.with_torchs_product() | work.agreeing(forms)
 
 
 @both_modes
@@ -54,7 +54,7 @@ def test_per_topic(race, workload, device, pytestconfig, mode):
     forms = {"loop": peers.loop, "torch.compile": peers.compiled(peers.reduction)}
     if pytestconfig.getoption("--full"):  # thirty unrolled topics take long to compile
         forms["compiled loop"] = peers.compiled(peers.loop)
-    contenders = work.fused() | work.without_onednn() | work.agreeing(forms)
+    contenders = work.fused() | work.with_torchs_product() | work.agreeing(forms)
     race(contenders, rounds=7 if mode == "forward" else 3, memory=True)
 
 
@@ -68,7 +68,7 @@ def test_per_topic_products(race, workload, device, mode):
 @pytest.mark.parametrize("width", [128, 300, 512])
 def test_floor(race, workload, width, mode):
     work = workload(mode, width=width)
-    race(work.floors() | work.fused() | work.without_onednn(), rounds=41 if mode == "forward" else 21)
+    race(work.floors() | work.fused() | work.with_torchs_product(), rounds=41 if mode == "forward" else 21)
 
 
 @both_modes
@@ -78,7 +78,7 @@ def test_padding(race, workload, mode):
 
 def test_per_topic_padding(race, workload, device):
     work = workload("step", documents=0.4 if device.type == "cpu" else 1, real=0.25, **AUTHORS)
-    race(work.fused() | work.without_onednn() | work.agreeing({"loop": peers.loop}), rounds=3)
+    race(work.fused() | work.with_torchs_product() | work.agreeing({"loop": peers.loop}), rounds=3)
 
 
 @pytest.mark.parametrize("weights, batch", [("shared", 400), ("per_topic", 200)])

@@ -50,5 +50,5 @@ def test_indexed(race, workload, texts, pytestconfig, mode):
         "compiled, each word once": peers.each_word_once_compiled,
         "compiled, each token": peers.each_token_compiled,
     }
-    ours = {f"{name}, indexed": call for name, call in (indexed.fused() | indexed.without_onednn()).items()}
+    ours = {f"{name}, indexed": call for name, call in (indexed.fused() | indexed.with_torchs_product()).items()}
     race(tokens.floors() | ours | {"ours, packed": tokens.ours()} | indexed.agreeing(forms), rounds=9)

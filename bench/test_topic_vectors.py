@@ -42,6 +42,6 @@ def test_topic_vectors(race, workload, texts, pytestconfig, topics):
     counted = work.packed([len(each) for each in words], torch.cat(words))
     counted.layout["score_bias"] = torch.cat(counts).log().to(work.hidden.device).requires_grad_()
 
-    ours = indexed.fused() | indexed.without_onednn() | {"distinct words and a bias": counted.ours()}
+    ours = indexed.fused() | indexed.with_torchs_product() | {"distinct words and a bias": counted.ours()}
     plain = indexed.agreeing({"compiled, padded": peers.padded_topic_vectors})
     race(_dense(work.packed(lengths).hidden, topics) | ours | plain, rounds=21)

@@ -9,8 +9,10 @@ from torch import Tensor
 
 import peers
 from tae_fast import TAE, BackendUnavailable, backends, products
-from tae_fast.backends import cpu_chunks
+from tae_fast.backends import cpu, cpu_chunks
+from tae_fast.backends.interface import Inputs
 from tae_fast.internals import onednn_product
+from tae_fast.tokens import Tokens
 
 Call = Callable[[], object]
 AUTHORS = {"per_topic": True, "gate": "feature"}
@@ -70,18 +72,18 @@ class Workload:
             self, hidden=self.hidden.new_empty(rows, self.hidden.shape[-1]).normal_().requires_grad_(), layout=layout
         )
 
-    def without_onednn(self) -> dict[str, Call]:
-        """Where ours multiplies through oneDNN: ours with the same product as `nn.Linear` and the peers."""
-        if not (self.hidden.is_cpu and self.hidden.dtype == torch.float32 and products.onednn_is_faster()):
+    def with_torchs_product(self) -> dict[str, Call]:
+        """On a CPU, where ours may multiply by another route: ours with the product of `nn.Linear` and the peers."""
+        if not self.hidden.is_cpu:
             return {}
-        ours = self.ours()
+        ours, own_attention_dim = self.ours(), cpu_chunks.own_attention_dim
 
         def call() -> None:
-            torch.backends.mkldnn.enabled = False
+            torch.backends.mkldnn.enabled, cpu_chunks.own_attention_dim = self.hidden.dtype != torch.float32, lambda: 0
             ours()
-            torch.backends.mkldnn.enabled = True
+            torch.backends.mkldnn.enabled, cpu_chunks.own_attention_dim = True, own_attention_dim
 
-        return {"native, oneDNN off": call}
+        return {"native, torch's product": call}
 
     def replayed(self) -> dict[str, Call]:
         """On a GPU, each backend as a CUDA graph, which takes next to no time on the host."""
@@ -126,10 +128,26 @@ class Workload:
                         onednn_product(projected, part)
                         products.add_outer(projected, rows, grad_weight[:columns], copies)
 
+        def own_products() -> None:
+            chunks.keys(states, weight, keys)
+            if self.training:
+                chunks.multiply(keys, weight, grad_states)
+                chunks.add_outer(keys, states, grad_weight, {})
+
+        if states.is_cpu and (chunks := _chunks(self.layer, states)).by_own:
+            return {"nn.Linear": self.call(peers.projection), "bare products": own_products}
         if states.is_cpu and products.takes_onednn(states.dtype):
             return {"nn.Linear": self.call(peers.projection), "bare products": onednn_products}
         bare = plain_products if states.is_cpu else gpu_products
         return {"nn.Linear": self.call(peers.projection), "bare products": bare}
+
+
+def _chunks(layer: TAE, states: Tensor) -> cpu_chunks.Chunks:
+    """The CPU backend's view of a call on these rows, which knows its route for the products."""
+    queries, tokens = states.new_zeros(layer.num_topics, layer.attention_dim), Tokens.of(states[None], *[None] * 4)
+    weights = (weight.detach() for weight in (layer.key_weight, layer.score_weight, layer.gate_down, layer.gate_up))
+    inputs = Inputs(states, queries, *weights, tokens=tokens, feature_gate=False)
+    return cpu_chunks.Chunks(inputs, cpu.instruction_set())
 
 
 def make_workload(

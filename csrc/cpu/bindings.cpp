@@ -51,9 +51,17 @@ bool multiplies_bfloat16() {
 #endif
 }
 
+bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 bool is_zen5_or_later() {
 #if defined(__x86_64__) && (defined(__clang__) || __GNUC__ >= 11)
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");  // which Zen 4 lacks
+  return is_amd() && __builtin_cpu_supports("avx512vp2intersect");  // which Zen 4 lacks
 #else
   return false;
 #endif
@@ -222,6 +230,7 @@ PYBIND11_MODULE(_cpu, module) {
     return names;
   });
   module.def("multiplies_bfloat16", multiplies_bfloat16);
+  module.def("is_amd", is_amd);
   module.def("is_zen5_or_later", is_zen5_or_later);
   module.def("advise_huge_pages", advise_huge_pages, py::kw_only(), py::arg("address"), py::arg("bytes"));
   module.def("transpose", [](const py::kwargs& keywords) {

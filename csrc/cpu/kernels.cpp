@@ -1,7 +1,7 @@
 // One instruction set's table of kernels. Each entry turns a dtype into a template's argument.
 #include "kernels.h"
 
-#include "narrow_products.h"
+#include "key_products.h"
 #include "pool.h"
 #include "pool_backward.h"
 #include "score.h"

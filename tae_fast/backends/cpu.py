@@ -63,7 +63,7 @@ def _for_each_chunk_of_keys(
         keep = None if not training else chunks.room_for_tanh(kept, begin, end) if chunks.per_topic else kept
         states, place = chunks.states(begin, end), kept[begin:end] if in_place else None
         for topics, key_weight in chunks.topic_ranges():
-            keys = chunks.project(states, key_weight.t(), "keys", chunks.product, place)
+            keys = chunks.keys(states, key_weight, place)
             kernel(**chunks.chunk(keys, None if keys is place else keep, begin, end, topics), **keywords)
             del keys  # so that the next product can have their memory
 
@@ -141,7 +141,7 @@ def _scoring_backward(
         if kept is not None:
             grad_keys = chunks.buffer("keys", end - begin, key_weight.shape[0], chunks.product)
         else:  # the keys, until their gradient takes their place
-            grad_keys = chunks.project(states, key_weight.t(), "keys", chunks.product, None)
+            grad_keys = chunks.keys(states, key_weight, None)
         chunk = chunks.chunk(grad_keys, kept, begin, end, topics)
         kernels.score_backward(**chunk, **sums, grad_scores=grad_scores.data_ptr())
         if gradients.key_weight is not None:

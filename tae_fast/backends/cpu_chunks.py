@@ -5,6 +5,7 @@ projected, and a chunk's keys are still in cache when they are scored.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -19,8 +20,13 @@ from tae_fast.tokens import Tokens
 # A chunk of keys has at most this many rows for each of a few threads, and this many columns or one topic's.
 CHUNK_ROWS = 4096
 CHUNK_COLUMNS = 768
-# Up to this attention size and this width, shared weights are multiplied by csrc/cpu/narrow_products.h.
-NARROW, NARROW_WIDTH = 64, 1024
+OWN_WIDTH = 1024  # the widest rows that csrc/cpu/key_products.h multiplies, as it sums a row in one chain
+
+
+@cache
+def own_attention_dim() -> int:
+    """The largest attention size that csrc/cpu/key_products.h multiplies. On Intel's processors MKL is at its best."""
+    return 256 if load_extension("_cpu").is_amd() else 64
 
 
 class Batch:
@@ -73,7 +79,7 @@ def _product_dtype(dtype: torch.dtype, instruction_set: str) -> torch.dtype:
     return accumulation_dtype(dtype)
 
 
-def _narrow_product(kernel: Callable[..., None], left: Tensor, right: Tensor, result: Tensor, add: bool) -> None:
+def _own_product(kernel: Callable[..., None], left: Tensor, right: Tensor, result: Tensor, add: bool) -> None:
     sizes = {"rows": left.shape[0], "depth": left.shape[1], "columns": right.shape[1]}
     kernel(left=left.data_ptr(), right=right.data_ptr(), result=result.data_ptr(), add=add, **sizes)
 
@@ -101,9 +107,10 @@ class Chunks(Batch):
             "feature_gate": inputs.feature_gate,
         }
         self.topic_step = max(1, CHUNK_COLUMNS // self.attention_dim) if self.per_topic else topics
-        small_weight = self.attention_dim <= NARROW and self.width <= NARROW_WIDTH
-        self.narrow = small_weight and not self.per_topic and self.product == self.wide
-        self.by_onednn = not self.narrow and self.slots >= products.STEP and products.takes_onednn(self.product)
+        small_weight = not self.per_topic and self.attention_dim <= own_attention_dim() and self.width <= OWN_WIDTH
+        repays_packing = self.slots >= 8 * self.attention_dim
+        self.by_own = small_weight and repays_packing and self.product == self.wide and instruction_set != "baseline"
+        self.by_onednn = not self.by_own and self.slots >= products.STEP and products.takes_onednn(self.product)
         if self.by_onednn:  # a chunk is then one call of it, and a shorter one if keys or rows are wide
             wide_chunk = self.per_topic or self.width >= CHUNK_COLUMNS
             self.chunk_slots = min(self.slots, products.BLOCK // 2 if wide_chunk else products.BLOCK)
@@ -151,6 +158,14 @@ class Chunks(Batch):
         self.kernels.gather(**self.block(states, begin, end))
         return states
 
+    @cached_property
+    def _key_columns(self) -> Tensor:
+        return self.key_weight.t().contiguous()
+
+    def keys(self, states: Tensor, key_weight: Tensor, place: Tensor | None) -> Tensor:
+        """Their keys, under the rows of `key_weight` that `topic_ranges` gave."""
+        return self.project(states, self._key_columns if self.by_own else key_weight.t(), "keys", self.product, place)
+
     def project(self, rows: Tensor, weight: Tensor, name: str, dtype: torch.dtype, place: Tensor | None) -> Tensor:
         """`rows @ weight`: where oneDNN leaves it, if that takes it whole; or else in `place` or the named buffer."""
         if self.by_onednn and rows.shape[0] % products.STEP == 0:
@@ -161,15 +176,15 @@ class Chunks(Batch):
 
     def multiply(self, rows: Tensor, weight: Tensor, result: Tensor, add: bool = False) -> None:
         """Writes or adds `rows @ weight` to `result`."""
-        if self.narrow:
-            _narrow_product(self.kernels.multiply, rows, weight.contiguous(), result, add)
+        if self.by_own:
+            _own_product(self.kernels.multiply, rows, weight, result, add)
         else:
             products.project(rows, weight, result, add)
 
     def add_outer(self, left: Tensor, right: Tensor, result: Tensor, copies: dict[int, Tensor]) -> None:
         """As `products.add_outer`."""
-        if self.narrow:
-            _narrow_product(self.kernels.outer, left, right, result, add=True)
+        if self.by_own:
+            _own_product(self.kernels.outer, left, right, result, add=True)
         else:
             products.add_outer(left, right, result, copies)
 

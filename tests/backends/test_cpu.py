@@ -60,8 +60,8 @@ def products(monkeypatch):
 
     for name in "_addmm", "onednn_product":
         monkeypatch.setattr(cpu_products, name, counted(getattr(cpu_products, name)))
-    narrow = cpu_chunks._narrow_product
-    monkeypatch.setattr(cpu_chunks, "_narrow_product", lambda kernel, *a, **k: counted(partial(narrow, kernel))(*a, **k))
+    own = cpu_chunks._own_product
+    monkeypatch.setattr(cpu_chunks, "_own_product", lambda kernel, *a, **k: counted(partial(own, kernel))(*a, **k))
     return sizes
 
 
@@ -84,10 +84,14 @@ def test_documents_across_chunks_and_threads(
     assert_accurate(problem, kernels)
 
 
-@every_variant
+@pytest.mark.parametrize("kernels", CPU_VARIANTS[1:], ids=str, indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
-@pytest.mark.parametrize("width, attention_dim", [(1, 1), (300, 32), (65, 47), (129, 64), (20, 65)])
-def test_products_on_either_side_of_narrow(kernels, set_threads, dtype, width, attention_dim):
+@pytest.mark.parametrize("width, attention_dim", [(1, 1), (300, 32), (65, 47), (129, 80)])
+def test_our_own_products(kernels, monkeypatch, set_threads, dtype, width, attention_dim):
+    monkeypatch.setattr(cpu_chunks, "own_attention_dim", lambda: 256)
+    monkeypatch.setattr(cpu_chunks, "CHUNK_ROWS", 256)
+    for name in "project", "add_outer":
+        monkeypatch.delattr(cpu_products, name)
     set_threads(2)
     options = {"length": 331, "mask": "none", "extras": ["topic_vectors"], "dtype": dtype}
     problem = make_problem(kernels, {"gate": "topic"}, width=width, attention_dim=attention_dim, **options)
@@ -197,7 +201,7 @@ def onednn_shapes(monkeypatch):
         shapes.append((left.shape, right.shape))
         return product(left, right)
 
-    monkeypatch.setattr(cpu_chunks, "NARROW", 0)
+    monkeypatch.setattr(cpu_chunks, "own_attention_dim", lambda: 0)
     monkeypatch.setattr(cpu_products, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(cpu_products, "onednn_product", listed)
     return shapes

@@ -1,5 +1,5 @@
-// The key projection's three products where the attention size is small. A library's product first copies its factors
-// into a layout of its own, which then costs as much as multiplying them. These read the large factor where it lies.
+// The three products of the key projection, for a small weight. A library's product first copies both factors into a
+// layout of its own, which takes much of its time when one is so narrow. These read the large factor where it lies.
 #pragma once
 
 #include "tile.h"
@@ -10,7 +10,7 @@ namespace tae::TAE_INSTRUCTION_SET {
 // A tile has `vectors` vectors of columns.
 template <class T, int vectors>
 void multiply(const Batch& batch, const Product& call) {
-  constexpr Index columns = vectors * lanes<T>, block = 8 * tile_rows<vectors>;
+  constexpr Index columns = vectors * lanes<T>, block = 8 * tile_rows<vectors>;  // of rows, which stay in cache
   const Index depth = call.depth, strips = ceil_div(call.columns, columns);
   const Scratch<T> packed(strips, depth * vectors);
   for (Index strip = 0; strip < strips; ++strip)
@@ -22,14 +22,15 @@ void multiply(const Batch& batch, const Product& call) {
       }
   parallel_for(threads_for(batch, call.rows), 0, ceil_div(call.rows, block), [&](Index index) {
     const Index end = min((index + 1) * block, call.rows);
-    by_tiles<tile_rows<vectors>>(index * block, end, [&](Index first, auto size) __attribute__((always_inline)) {
-      constexpr int rows = size;
-      const T* left[rows];
-      for (int row = 0; row < rows; ++row) left[row] = static_cast<const T*>(call.left) + (first + row) * depth;
-      for (Index strip = 0; strip < strips; ++strip) {
+    for (Index strip = 0; strip < strips; ++strip) {
+      by_tiles<tile_rows<vectors>>(index * block, end, [&](Index first, auto size) __attribute__((always_inline)) {
+        constexpr int rows = size;
+        const T* left[rows];
         T* const result = static_cast<T*>(call.result) + first * call.columns;
-        for (int row = rows; row < 2 * rows; ++row)
+        for (int row = 0; row < rows; ++row) {
+          left[row] = static_cast<const T*>(call.left) + (first + row) * depth;
           fetch<1>(result + row * call.columns + strip * columns, vectors * vector_bytes);
+        }
         const Tile<T, rows, vectors> tile(left, 1, packed[strip], depth, [&](Index k) {
           TAE_UNROLL
           for (int row = 0; row < rows; ++row) __builtin_prefetch(left[row] + rows * depth + k);
@@ -39,8 +40,8 @@ void multiply(const Batch& batch, const Product& call) {
           T* const target = result + row * call.columns + at;
           store(target, call.add ? sum + load(target, count) : sum, count);
         });
-      }
-    });
+      });
+    }
   });
 }
 
@@ -54,7 +55,7 @@ template <class T>
 void outer(const Batch& batch, const Product& call) {
   constexpr Index span = 96;  // rows at a time
   const Index depth = call.depth, width = call.columns, row_vectors = ceil_div(width, band_columns<T>) * band_vectors;
-  const Index spans = ceil_div(call.rows, span), parts = min(batch.threads * runs_per_thread / 2, spans);
+  const Index spans = ceil_div(call.rows, span), parts = min(batch.threads * runs_per_thread / 2, ceil_div(spans, 4));
   const Scratch<T> sums(parts, depth * row_vectors), packed(batch.threads, span * band_vectors);
   const auto add_span = [&](Index first, Index band, Vec<T>* strip, Vec<T>* total) {
     const Index count = min(span, call.rows - first);
