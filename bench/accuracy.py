@@ -9,35 +9,35 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import mean, stdev
 
-SCORES = "P@1", "P@3", "P@5", "mean", "nDCG@5", "PSP@1", "PSP@3", "PSP@5"
-OTHERS = {"topic distance": ".3f", "best epoch": ".0f", "seconds": ".0f", "CPU seconds": ".0f", "GB": ".2f"}
-EXPERIMENTS = "omikuji", "controls", "start", "gradient", "decay", "models", "convergence", "topics", "word-drop"
+SCORES = "P@1", "P@3", "P@5", "mean", "nDCG@5", "PSP@5", "MAP", "calibration error"
+OTHERS = {"best epoch": ".0f", "seconds": ".1f", "CPU seconds": ".0f", "GB": ".2f"}
+EXPERIMENTS = "omikuji", "controls", "heads", "shortlist", "models", "convergence", "topics", "word-drop"
 
 
-def contenders(experiment, options):
+def contenders(experiment, options, labels):
     """For each row's name: the function of `accuracy_runs` that makes it, and its arguments after the corpus."""
     import accuracy_runs as runs  # here, since every process that is weighed imports this file again
     from tae_fast.classify.settings import MODELS
 
-    def changed(alter=None, **changes):
-        return runs.altered, options | changes, alter
+    def changed(**changes):
+        return runs.in_process, options | changes
 
-    models = {title: changed(model=model) for model, (title, _) in MODELS.items()}
+    models = {title: changed(model=model) for model, title in MODELS.items()}
+    heads = {f"topic head, {count}": changed(head="topic", topics=count) for count in (8, 32, 128)}
     return {
         "omikuji": {
             "Omikuji": (runs.omikuji, False),
-            "Omikuji with our features": (runs.omikuji, True),
+            "Omikuji with character n-grams": (runs.omikuji, True),
             "`tae-fast train`": (runs.command, options),
         },
         "controls": {
-            "mean pooling": changed(runs.mean_pooling),
+            "mean pooling": (runs.mean_pooling, options),
             "one topic": changed(topics=1),
-            "30 topics": (runs.command, options),
-            "the authors' architecture": changed(per_topic=True, gate="feature"),
+            "summed head, 30": changed(head="summed", topics=30),
+            **{name: job for name, job in heads.items() if job[1]["topics"] > 8},
         },
-        "start": {"topics start apart": (runs.command, options), "topics start alike": changed(runs.topics_alike)},
-        "gradient": {"sampled gradient": (runs.command, options), "exact gradient": changed(runs.exact_gradient)},
-        "decay": {"word vectors decay": (runs.command, options), "no decay": changed(runs.no_decay)},
+        "heads": {"one topic": changed(topics=1), **heads, "each label": changed(head="topic", topics=labels)},
+        "shortlist": {f"shortlist: {size or 'all'}": changed(shortlist=size) for size in (0, 4096, 1024, 256)},
         "models": models,
         "convergence": models,
         "topics": {f"topics: {count}": changed(topics=count) for count in (1, 5, 10, 20, 30, 40, 50)},
@@ -80,7 +80,26 @@ def table(rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def plot(rows, path):
+def plot_heads(rows, path):
+    """Accuracy and time against the number of topics."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    topics = [results[0]["topics"] for results in rows.values()]
+    panels = {
+        "mean of P@1, P@3 and P@5, %": lambda result: 100 * mean(result[f"P@{k}"] for k in (1, 3, 5)),
+        "CPU seconds an epoch": lambda result: result["CPU seconds"] / len(result["history"]),
+    }
+    for axes, (label, figure_of), scale in zip(figure.subplots(1, 2), panels.items(), ("linear", "log"), strict=True):
+        axes.plot(topics, [mean(map(figure_of, results)) for results in rows.values()], marker="o")
+        axes.set(xscale="log", yscale=scale, xlabel="topics", ylabel=label)
+        axes.set_xticks(topics, [*map(str, topics)])
+        axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=100)
+    return f"{table(rows)}\n\nwrote {path}"
+
+
+def plot_convergence(rows, path):
     """The paper's Fig. 3, from the first seed. Baselines are dashed."""
     from matplotlib.figure import Figure
 
@@ -112,15 +131,19 @@ def main(argv=None):
     parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="run the rows whose names hold one")
     parser.add_argument("--record", type=Path, metavar="FILE", help="keep results here, and skip those that it has")
     given = parser.parse_args(argv)
+    from accuracy_runs import splits
+
     record = Record(given.record)
     for corpus in given.corpora:
+        labels = len(splits(corpus)[0].label_set())
         for experiment in given.experiment:
             rows = {}
             for seed in range(given.seeds):
-                for name, job in contenders(experiment, dict(given.set, seed=seed)).items():
+                for name, job in contenders(experiment, dict(given.set, seed=seed), labels).items():
                     if any(text in name for text in given.only) and not (seed and name.startswith("Omikuji")):
                         rows.setdefault(name, []).append(record.result(corpus, *job))
-            shown = plot(rows, f"convergence-{corpus.name}.png") if experiment == "convergence" else table(rows)
+            plot = {"convergence": plot_convergence, "heads": plot_heads}.get(experiment)
+            shown = plot(rows, f"{experiment}-{corpus.name}.png") if plot else table(rows)
             print(f"\n{corpus.name}: {experiment}\n\n{shown}", flush=True)
 
 

@@ -24,12 +24,13 @@ def runner(monkeypatch, tmp_path, capsys):
 
 
 def test_controls_and_the_paper_s_experiments_run_and_are_recorded(runner, tmp_path):
-    experiments = "--experiment", "controls", "start", "gradient", "decay", "topics", "word-drop", "convergence"
-    only = "--only", "mean", "one", "authors", "alike", "exact", "no decay", "topics: 10", "drop: 0.3", "Vanilla"
+    experiments = "--experiment", "controls", "heads", "shortlist", "topics", "word-drop", "convergence"
+    only = "--only", "mean", "one", "head, 32", "each", "list: all", "topics: 10", "drop: 0.3", "Vanilla"
     scores = runner(*experiments, *only, "--set", "epochs=5", "embedding-dim=32")
-    assert len(scores) == 8
+    assert len(scores) == 7
     assert min(scores.values()) > 50
-    assert (tmp_path / "convergence-tiny-corpus.png").read_bytes().startswith(b"\x89PNG")
+    for name in "convergence", "heads":
+        assert (tmp_path / f"{name}-tiny-corpus.png").read_bytes().startswith(b"\x89PNG")
     record = (tmp_path / "record").read_text()
     assert runner(*experiments, *only, "--set", "epochs=5", "embedding-dim=32") == scores
     assert (tmp_path / "record").read_text() == record
