@@ -46,17 +46,17 @@ def _sweep(
     Each thread has one column for all BN topics and BT rows, so no sum crosses threads. One division for each term
     keeps pace with the six other instructions, and sharing it would add to those.
 
-    The factored form takes tanh(q + k) - tanh(q) for w1's gradient. A topic's de sums to 0 over all rows, and all parts
-    choose alike.
+    For w1's gradient the factored form sums de (tanh(q + k) - tanh(q)), and then adds tanh(q) times the sum of de.
     """
     topics = first_topic + tl.arange(0, plan.group)[None, :]
     grad_queries = wide_zeros(keys_ptr, plan.group, plan.sweep_columns)
     grad_score_weight = wide_zeros(keys_ptr, plan.sweep_columns)
     if factored:
         queries = exp_twice(queries)
-        lifts = 2 * queries * reciprocal(1 + queries, plan)
+        lifts = 2 * queries * reciprocal(1 + queries, plan)  # 1 + tanh(q)
     # The plain tanh needs more registers for a term, which the factored loop would have to reserve too.
     size: tl.constexpr = plan.sweep_tokens if factored else max(plan.sweep_tokens // 2, 1)
+    totals = wide_zeros(keys_ptr, size, plan.group)  # of de
     for start in steps(part * plan.sweep_span, row_count, parts * plan.sweep_span):
         first, last = real_extent(real_ptr, start, row_count, plan.sweep_span)
         for step in steps(first, last, size):
@@ -68,7 +68,9 @@ def _sweep(
             # A new axis costs a trip through shared memory, so it is added once, before anything is computed.
             keys = load_wide(keys_ptr + places, live)[:, None, :]
             grad_score_ptrs = grad_scores_ptr + rows * plan.topics + topics
-            grad_scores = load_wide(grad_score_ptrs, real & (topics < plan.topics))[:, :, None]
+            grad_scores = load_wide(grad_score_ptrs, real & (topics < plan.topics))
+            totals += grad_scores
+            grad_scores = grad_scores[:, :, None]
             if factored:  # the factors that a whole sum has in common wait until it is done
                 smaller = exp_twice(-tl.abs(keys))  # exp(2k) = above / below, and the larger of them is 1
                 above, below = tl.where(keys < 0, smaller, 1), tl.where(keys < 0, 1, smaller)
@@ -94,6 +96,7 @@ def _sweep(
                     tl.store(grad_keys_ptr + places, grad_keys, live)
     if factored:
         grad_queries *= 4 * queries
+        grad_score_weight += tl.sum((lifts - 1) * tl.sum(totals, 0)[:, None], 0)
     return grad_queries * score_weight[None, :], grad_score_weight
 
 

@@ -6,7 +6,7 @@
 //
 //   1 - t^2 = 4 Q above below / d^2        t - tanh(q) = (2Q / (1 + Q)) (above - below) / d
 //
-// The second serves for dw, since a topic's de sums to 0 and the route is the same for all rows.
+// dw sums the second, and then adds tanh(q) times the sum of de.
 //
 // A thread owns its columns, so none of these sums crosses threads. The tiles are dealt out in turn to `runs` groups
 // of blocks. Each run sums dq and dw into its own row of `partials`, and a last kernel adds the rows.
@@ -41,14 +41,16 @@ __host__ __device__ inline unsigned blocks_per_run(const Shape& shape) {
 template <class Real>
 struct BackwardShared {
   Quad<Real> grad_scores[kTile][kLanes / kQuad];  // read by all lanes at once: a broadcast
+  Real totals[kTileThreads];                      // [warp][topic]: grad_scores, summed over the warp's rows
   Real grad_keys[kTile][kTileThreads];            // each thread's own column, summed over the groups of topics
   // Each thread's own too. Here they leave the registers to the topics.
   Real score_weight[kTileThreads];
+  Real of_queries[kTileThreads];  // tanh(q)'s part of dw
   int64_t partial_at[kTileThreads];
 };
 
 // One tile against one group of topics, in this thread's column; `keys` points at the tile's first key there.
-// It returns their part of dw.
+// It returns their part of dw, but the factored route leaves tanh(q)'s share of that in `of_queries`.
 // A factored term costs seven instructions with a division of its own, and would cost eight with a shared one.
 template <bool Direct, class T, int kTopics>
 __device__ __forceinline__ Wide<T> add_terms(BackwardShared<Wide<T>>& shared, const Tile& tile, const T* keys,
@@ -56,13 +58,17 @@ __device__ __forceinline__ Wide<T> add_terms(BackwardShared<Wide<T>>& shared, co
                                              Wide<T> (&grad_queries)[kTopics]) {
   using Real = Wide<T>;
   Real grad_score_weight = 0;
-  Real lifts[kTopics];  // 2Q / (1 + Q)
+  Real lifts[kTopics];  // 2Q / (1 + Q) = 1 + tanh(q)
   if constexpr (!Direct) {
+    Real of_queries = 0;
 #pragma unroll
     for (int topic = 0; topic < kTopics; ++topic) {
       queries[topic] = exp_twice(queries[topic]);
       lifts[topic] = 2 * queries[topic] * reciprocal(1 + queries[topic]);
+      const Real* totals = shared.totals + topic;
+      of_queries += (lifts[topic] - 1) * ((totals[0] + totals[kLanes]) + (totals[2 * kLanes] + totals[3 * kLanes]));
     }
+    shared.of_queries[threadIdx.x] = of_queries;
   }
   unsigned left = tile.real;
   int next = __ffs(left) - 1;
@@ -108,8 +114,15 @@ __device__ __forceinline__ Wide<T> add_terms(BackwardShared<Wide<T>>& shared, co
   return grad_score_weight;
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr int kResident = 2;  // its shared memory holds no more
+#else
+constexpr int kResident = 3;
+#endif
+
 template <class T>
-__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(3)) score_shared_backward_kernel(Problem<T> p) {
+__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(kResident))
+    score_shared_backward_kernel(Problem<T> p) {
   using Real = Wide<T>;
   constexpr int kTopics = kGroupTopics<Real>;
   auto& shared = shared_memory<BackwardShared<Real>>();
@@ -143,22 +156,25 @@ __global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(3)) score_sha
       }
       const bool direct = __ballot_sync(kAllLanes, too_large);
 
-      __syncthreads();  // every thread has finished with the last grad_scores
+      __syncthreads();  // every thread has finished with the last grad_scores and totals
       const int staged_topic = first_topic + lane_index();
+      Real total = 0;
 #pragma unroll
       for (int step = 0; step < kWarpTokens; ++step) {
         const int row = warp_index() * kWarpTokens + step;
         const bool exists = tile.is_real(row) && staged_topic < p.topics;
-        shared.grad_scores[row][lane_index() / kQuad].at[lane_index() % kQuad] =
-            exists ? p.grad_scores[(tile.first + row) * p.topics + staged_topic] : 0;
+        const Real grad_score = exists ? p.grad_scores[(tile.first + row) * p.topics + staged_topic] : 0;
+        shared.grad_scores[row][lane_index() / kQuad].at[lane_index() % kQuad] = grad_score;
+        total += grad_score;
       }
-      __syncthreads();  // every warp has staged its rows of the new grad_scores
+      shared.totals[threadIdx.x] = total;
+      __syncthreads();  // every warp has staged its rows of the new grad_scores, and their totals
 
       if (has_column) {
         const T* keys = p.keys + offset * width + column;
         const Real grad_weight = direct ? add_terms<true>(shared, tile, keys, width, queries, grad_queries)
                                         : add_terms<false>(shared, tile, keys, width, queries, grad_queries);
-        *partial(p.topics) += grad_weight;
+        *partial(p.topics) += direct ? grad_weight : grad_weight + shared.of_queries[threadIdx.x];
       }
       Real* sum = partial(first_topic);
       const Real weight = shared.score_weight[threadIdx.x];

@@ -121,3 +121,12 @@ def test_the_logarithm_of_tiny_attention(kernels, biased):
     assert 1e-37 < weights.min() < 1e-27
     problem.extras["weights"] = -1 / weights
     assert (assert_accurate(problem, kernels)["result weights"] / weights - 1).abs().max() < 1e-3
+
+
+def test_a_softmax_that_is_one_hot_beyond_float64(kernels):
+    """The scores' gradient then no longer sums to 0, so w1's may leave out no constant of the tanh."""
+    sizes = {"length": 48, "width": 32, "topics": 4, "attention_dim": 32}
+    problem = make_problem(kernels, SHARED, **sizes, mask="none", extras=["weights"])
+    problem.tensors["score_weight"] *= 1000
+    assert problem.run("reference", wanted=())["result weights"].topk(2).values[..., 1].max() < 1e-17
+    assert_accurate(problem, kernels)
