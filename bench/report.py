@@ -57,6 +57,17 @@ def floors(results: Results) -> str:
     return table(["", *names], rows)
 
 
+def lead(results: Results) -> str:
+    """The faster peer's time over ours, with the peers' product and as shipped."""
+    rows = []
+    for case in "step", "step without page faults", "forward":
+        ratios = results[f"test_lead[{case}]"]["ratio"]
+        peer = min(ratio for name, ratio in ratios.items() if not name.startswith("native"))
+        leads = [f"{peer / ratios[name]:.1f}x" for name in ("native, torch's product", "native")]
+        rows.append([case.replace("step", MODES["step"]), *leads])
+    return table(["", "with the same matrix product", "with our own"], rows)
+
+
 def topic_vectors(results: Results) -> str:
     infos = {f"N={topics}": results[f"test_topic_vectors[{topics}]"] for topics in (32, 128)}
     rows = [[name, *(cell(info, name, True) for info in infos.values())] for name in infos["N=32"]["seconds"]]
@@ -110,7 +121,8 @@ def main() -> None:
     hardware = machine["gpu"] or f"{machine['cpu']['brand_raw']} ({machine['simd']}), {machine['threads']} threads"
     hardware += f", torch {machine['torch']}, {machine['dtype']}, B={machine['batch']}"
 
-    special = {"test_floor": floors, "test_memory": memory, "test_growth": growth, "test_topic_vectors": topic_vectors}
+    special = {"test_floor": floors, "test_memory": memory, "test_growth": growth}
+    special |= {"test_lead": lead, "test_topic_vectors": topic_vectors}
 
     def section(match: re.Match[str]) -> str:
         name = match[1]

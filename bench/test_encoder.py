@@ -13,9 +13,13 @@ both_modes = pytest.mark.parametrize("mode", ["forward", "step"])
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
+def _compiled_peers():
+    forms = {"torch.compile": peers.reduction, "torch.compile, sigmoid": peers.sigmoid_reduction}
+    return {name: peers.compiled(form) for name, form in forms.items()}
+
+
 def _shared(work):
-    forms = {"broadcast": peers.broadcast, "loop": peers.loop, "torch.compile": peers.compiled(peers.reduction)}
-    forms["torch.compile, sigmoid"] = peers.compiled(peers.sigmoid_reduction)
+    forms = {"broadcast": peers.broadcast, "loop": peers.loop} | _compiled_peers()
     return work.fused() | work.with_torchs_product() | work.agreeing(forms)
 
 
@@ -33,19 +37,34 @@ def test_graph_replay(race, workload, device, mode):
     race(work.fused() | work.replayed(), rounds=30)
 
 
-@both_modes
-def test_without_page_faults(race, workload, device, mode):
+@pytest.fixture
+def no_page_faults(device):
     """Much of a peer's time goes on faulting in its large tensors. Here glibc keeps whatever memory is freed."""
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         pytest.skip("tunes glibc's allocator, which serves CPU tensors on Linux")
     libc = ctypes.CDLL("libc.so.6")
     libc.mallopt(M_MMAP_MAX, 0), libc.mallopt(M_TRIM_THRESHOLD, -1)
-    try:
-        race(_shared(workload(mode)), rounds=5 if mode == "forward" else 3)
-    finally:  # to where glibc's own tuning ends once it has seen large blocks
-        for option, value in {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 32 << 20, M_TRIM_THRESHOLD: 64 << 20}.items():
-            libc.mallopt(option, value)
-        libc.malloc_trim(0)
+    yield
+    # To where glibc's own tuning ends once it has seen large blocks.
+    for option, value in {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 32 << 20, M_TRIM_THRESHOLD: 64 << 20}.items():
+        libc.mallopt(option, value)
+    libc.malloc_trim(0)
+
+
+@both_modes
+def test_without_page_faults(race, workload, no_page_faults, mode):
+    race(_shared(workload(mode)), rounds=5 if mode == "forward" else 3)
+
+
+@pytest.mark.parametrize("case", ["step", "step without page faults", "forward"])
+def test_lead(race, workload, request, device, case):
+    """The headline. The slow peers are left out, so that there is time for more rounds."""
+    if device.type != "cpu":
+        pytest.skip("compares the CPU backend's products")
+    if "page faults" in case:
+        request.getfixturevalue("no_page_faults")
+    work = workload(case.split()[0])
+    race(work.fused() | work.with_torchs_product() | work.agreeing(_compiled_peers()), rounds=13)
 
 
 @both_modes
