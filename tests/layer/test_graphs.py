@@ -189,3 +189,9 @@ def test_other_tracers_record_the_op(tracer, grad_mode):
     with torch.set_grad_enabled(grad_mode):
         traced = make_fx(layer)(*example) if tracer == "make_fx" else torch.jit.trace(layer, example)
         assert_near(traced(*batch), twin(*batch))
+
+
+def test_the_reference_compiles_whole():
+    layer, twin = make_layer(CPU, {})
+    compiled, batch = torch.compile(twin, backend="aot_eager", fullgraph=True), make_batch(CPU)
+    assert_near(step(twin, *batch, compiled), step(layer, *batch))
