@@ -65,14 +65,8 @@ def rehearsal(origin: Classifier, documents: int, settings: Settings) -> Rehears
     probes = imitate(origin.profiles, origin.vocabulary.words, 2 * FEWEST_REHEARSED, draw)
     caution = CAUTION * origin.documents / (origin.documents + documents)
     keeps = origin.settings.calibrate and origin.single_label == settings.single_label and origin.documents > documents
-    return Rehearsal(
-        corpus,
-        origin.profiles,
-        len(origin.label_counts),
-        probes,
-        caution,
-        replace(origin.calibration) if keeps else None,
-    )
+    calibration = replace(origin.calibration) if keeps else None
+    return Rehearsal(corpus, origin.profiles, len(origin.label_counts), probes, caution, calibration)
 
 
 def _with_new_words(origin: Classifier, texts: Texts) -> Vocabulary:

@@ -245,10 +245,16 @@ class Trainer:
         classifier.calibration.tune(scores, hits(np.arange(len(truth)), columns), sum(map(len, truth)))
 
     def _learn_held_out(self, say: Say | None) -> None:
-        """From the best epoch on, among as many other documents, so that those are not forgotten."""
+        """From the best epoch on, among as many other documents, so that those are not forgotten.
+
+        A few steps at the whole rate would bring back the noise that averaging took out. That is worth it only as far
+        as the held-out documents are a large share.
+        """
         settings, held_out = self.classifier.settings, self.held_out
         for _, average, weight in self._weights():
             weight.copy_(average)
+        for optimizer in self.optimizers.each():
+            optimizer.slow_down(min(max(1, len(self.training) / (5 * len(held_out))), 4))
         seed(settings, 1 << 32, self.classifier.device)
         others = self.training[torch.randperm(len(self.training)).numpy()]
         others = np.resize(others, (settings.final_passes, len(held_out)))

@@ -19,6 +19,11 @@ class Optimizer:
     """`state` holds for each weight the tensors that a resumed run needs. A step uses up the gradients."""
 
     state: dict[Tensor, dict[str, Tensor]]
+    rate: float
+
+    def slow_down(self, factor: float) -> None:
+        """From now on, what has been learned changes less."""
+        self.rate /= factor**2
 
     def step(self) -> None:
         raise NotImplementedError
@@ -115,6 +120,10 @@ class RowAdagrad(RowOptimizer):
         squares = self.squares.index_select(0, rows) + grad.square().mean(1)
         self.squares.index_copy_(0, rows, squares)
         self.table.index_add_(0, rows, grad.mul_((-self.rate / (squares.sqrt() + self.epsilon))[:, None]))
+
+    def slow_down(self, factor: float) -> None:
+        """A row that has had no gradient yet keeps its rate."""
+        self.squares *= factor**2
 
     @torch.no_grad()
     def decay(self, strength: float) -> None:

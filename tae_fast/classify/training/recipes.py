@@ -125,7 +125,7 @@ class Fast(Recipe):
     # RowAdagrad's rate, as a multiple of Adam's, and its epsilon.
     words, labels = (25, 0.3), (20, 0.1)
     transformer = 0.1  # its share of the rate: at the whole, with no warm-up, BertXML collapses
-    prior = 2.5  # likewise
+    prior = 0.25, 2.5  # likewise, on short texts and on long ones
     short_prior, long_prior = (1.0, 1.0, 0.0, 0.0), (1.0, 1.0, -0.4, 0.3)  # the first weights of `TRAITS`
 
     def before_reading(self, given: Settings) -> dict[str, Any]:
@@ -139,9 +139,8 @@ class Fast(Recipe):
 
     def schedule(self, given: Settings, options: Mapping[str, Any], documents: int, labels: int) -> dict[str, Any]:
         """The settings that follow from the size of the corpus, and leave the network's shape alone."""
-        batch_size = _clip(
-            1 << (documents // 80).bit_length(), 8, 32 if given.reads_order else 256 if documents < 1 << 15 else 512
-        )
+        largest = 32 if given.reads_order else 256 if documents < 1 << 15 else 512
+        batch_size = _clip(1 << (documents // 80).bit_length(), 8, largest)
         epochs, patience = _clip(200_000 // documents, 4, 100), _clip(30_000 // documents, 2, 10)
         if given.encoder:  # it learns in fewer epochs, and each costs far more
             epochs, patience = min(epochs, 10), 2
@@ -204,7 +203,7 @@ class Fast(Recipe):
             words=RowAdagrad(parts.words[0], rate * self.words[0], self.words[1]) if parts.words else None,
             labels=RowAdagrad(parts.labels[0], rate * self.labels[0], self.labels[1]),
             transformer=_adam(parts.transformer, layers),
-            prior=_adam(parts.prior, rate * self.prior),
+            prior=_adam(parts.prior, rate * self.prior[bool(settings.leading_words)]),
             rest=_adam(parts.rest, rate),
         )
 
