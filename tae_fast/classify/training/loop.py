@@ -259,7 +259,8 @@ class Trainer:
         others = self.training[torch.randperm(len(self.training)).numpy()]
         others = np.resize(others, (settings.final_passes, len(held_out)))
         batches = [batch for each in others for batch in self.shuffle(np.concatenate([held_out, each]))]
-        steps = self._steps(batches, settings.final_passes, 0, others.size / len(self.training))
+        # The best epoch stays in the average, as if it were two snapshots.
+        steps = self._steps(batches, settings.final_passes, 2, others.size / len(self.training))
         self._learn(steps, "held-out documents", len(batches), say, "on the held-out documents")
 
     @property

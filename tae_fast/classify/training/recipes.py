@@ -151,7 +151,7 @@ class Fast(Recipe):
             "snapshots": _clip(documents // batch_size // 40, 1, 4),
             "gradient_floor": 0.02 if labels >= MANY_LABELS or options.get("shortlist") else 0.0,
             "shortlist": SHORTLIST if labels >= 3 * SHORTLIST else 0,  # with the true labels, it must save much
-            "final_passes": 4,
+            "final_passes": 3,
         }
 
     def after_reading(
