@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tae_fast import internals
 from tae_fast.backends.extension import load_extension
 from tae_fast.backends.interface import BackendUnavailable
 
@@ -22,7 +23,7 @@ def instruction_set() -> str | None:
 
 def takes(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
-    return plain and instruction_set() is not None
+    return plain and internals.in_memory(tensor) and instruction_set() is not None
 
 
 def _call(name: str, **arguments: Any) -> Any:

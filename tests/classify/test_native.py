@@ -1,6 +1,8 @@
 """The classifier's C++ kernels on each instruction set, and what takes their place where they are missing."""
 
+import weakref
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 from tae_fast.backends import cpu
 from tae_fast.classify import native
 from tae_fast.classify.networks import head as heads
+from tae_fast.classify.networks.batch import Batch, word_vectors
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.networks.rows import RowGradient, deliver
 from tae_fast.classify.training.optimizers import RowAdagrad
@@ -53,6 +56,20 @@ def test_dropout_takes_any_size_and_stride(shape):
     dropped, grad = Dropout(0.5)(source), torch.randn(shape).T
     assert_close(dropped, 2 * source * (dropped != 0))
     assert_close(torch.autograd.grad(dropped, source, grad)[0], 2 * grad * (dropped != 0))
+
+
+@pytest.mark.parametrize("through", ["dropout", "word vectors"])
+def test_gradients_that_are_not_plain_memory_pass(through):
+    """Those of `sgn` have no memory, a batch of them has no address, and a negated view has the wrong sign there."""
+    table, places = torch.nn.Embedding(3, 5), torch.arange(4)
+    source, batch = table.weight, Batch(places, places[:3], places, places[:3], torch.ones(3), 1)
+    result = Dropout(0.5)(source) if through == "dropout" else word_vectors(table, batch)
+    factors, grads = (result / source).detach(), torch.randn(2, 3, 5)
+    gradient = partial(torch.autograd.grad, inputs=source, retain_graph=True)
+    assert_close(gradient(result, grad_outputs=grads[0])[0], factors * grads[0])
+    assert_close(gradient(result, grad_outputs=grads[0]._neg_view())[0], -factors * grads[0])
+    assert not gradient(result.sgn(), grad_outputs=grads[0])[0].any()
+    assert_close(gradient(result, grad_outputs=grads, is_grads_batched=True)[0], factors * grads)
 
 
 @pytest.mark.parametrize("width", [1, 7, 128, 300])
@@ -108,3 +125,42 @@ def test_the_search_in_8_bits_finds_the_exact_top(spoiler, monkeypatch):
         assert all(len(set(row)) == k for row in found.tolist())
         for logits in values.double(), exact.gather(1, found):
             assert_close(logits, exact.topk(k).values, rtol=0, atol=rounding)
+
+
+CHANGES = {
+    "loaded": lambda head, other: head.load_state_dict(other.state_dict()),
+    "assigned": lambda head, other: head.load_state_dict(other.state_dict(), assign=True),
+    "other memory": lambda head, other: setattr(head.weight, "data", other.weight.data),
+    "more labels": lambda head, other: [
+        setattr(each, "data", torch.cat([each, 2 * each])) for each in (head.weight, head.bias)
+    ],
+    "a narrow bias": lambda head, other: setattr(head.bias, "data", head.bias.bfloat16()),
+    "a wide bias": lambda head, other: setattr(head.bias, "data", head.bias.double()),
+    "by columns": lambda head, other: setattr(head.weight, "data", head.weight.T.contiguous().T),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_the_search_follows_a_head_that_changes(change, monkeypatch):
+    monkeypatch.setattr(heads, "SEARCHED_WEIGHTS", 1)
+    head, features = heads.LabelHead(16, 300), torch.randn(1, 16)
+    head.prepare_search()
+    head.top(features, 5)
+    CHANGES[change](head, heads.LabelHead(16, 300))
+    expected = ((features @ head.weight.T).to(head.bias.dtype) + head.bias).topk(5).values
+    assert_close(head.top(features, 5)[0], expected)
+    head.prepare_search()
+    assert_close(head.top(features, 5)[0], expected)
+
+
+@torch.inference_mode()
+def test_the_search_takes_a_head_made_in_inference_mode_and_frees_its_table(instructions, monkeypatch):
+    monkeypatch.setattr(heads, "SEARCHED_WEIGHTS", 1)
+    head, features = heads.LabelHead(16, 300), torch.randn(1, 16)
+    head.prepare_search()
+    assert_close(head.top(features, 5), tuple(head(features).topk(5)))
+    storage = head.weight.untyped_storage()
+    tables = [weakref.ref(heads._ROUNDED[storage].weight)] if storage in heads._ROUNDED else []
+    del head, storage
+    assert [table() for table in tables] == [None] * bool(instructions)

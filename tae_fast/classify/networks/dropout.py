@@ -21,7 +21,10 @@ class _Dropped(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Dropped.apply(grad, *context.draw), None, None
+        if native.takes(grad):
+            return _Dropped.apply(grad, *context.draw), None, None
+        ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
+        return grad * _Dropped.apply(ones, *context.draw), None, None
 
 
 class Dropout(nn.Dropout):

@@ -62,7 +62,7 @@ class RowGradient(NamedTuple):
     def dense(self, count: int) -> Tensor:
         """All `count` rows."""
         target = self.matrix.new_zeros(count, self.matrix.shape[1])
-        if native.takes(target):
+        if native.takes(self.matrix):
             self.natively(target)
             return target
         rows, sums = self.summed()
