@@ -8,7 +8,6 @@ from tae_fast import functional, reference
 
 HALVES = torch.bfloat16, torch.float16
 FLOOR = {torch.float64: 1e-10, torch.float32: 2e-5, **{half: 2 * torch.finfo(half).eps for half in HALVES}}
-DUST = 1e-32  # an error that underflow may cause
 ORDERS = 4  # of summation, beside the given one
 
 
@@ -31,7 +30,7 @@ def misses(found, problem, cancelling=False):
         for name in found:
             if plain[name].isfinite().all():
                 plain_errors[name] = max(plain_errors[name], _norm(plain[name].double() - truth[name]))
-        allowed = {name: max(floor * norms[name], 4 * plain_errors[name], DUST) for name in found}
+        allowed = {name: max(floor * norms[name], 4 * plain_errors[name]) for name in found}
         return {name: allowed[name] for name in found if not errors[name] <= allowed[name]}
 
     missed = missed_after(plain, truth)

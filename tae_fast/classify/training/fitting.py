@@ -123,7 +123,7 @@ def _resume(job: Job, writer: Writer) -> Trainer:
     corpus, settings = _same_corpus(job, classifier, refusal), classifier.settings
     longer = job.settings.get("epochs", settings.epochs) != settings.epochs  # it is to have exactly so many
     classifier.settings = replace(settings, **{"patience": 0 if longer else settings.patience, **job.settings})
-    rehearsal = job.origin and continuing.rehearsal(job.origin, len(corpus.texts), settings)
+    rehearsal = continuing.rehearsal(job.origin, len(corpus.texts), settings) if job.origin else None
     if (rehearsal and rehearsal.corpus.digest()) != classifier.run.rehearsal:
         how = "without {}" if not classifier.run.rehearsal else "{} another model" if rehearsal else "with {}"
         raise SettingError(f"{refusal}: it was trained {how}", "start_from")
