@@ -26,8 +26,8 @@ def contenders(experiment, options, labels):
     heads = {f"topic head, {count}": changed(head="topic", topics=count) for count in (8, 32, 128)}
     return {
         "omikuji": {
-            "Omikuji": (runs.omikuji, False),
-            "Omikuji with character n-grams": (runs.omikuji, True),
+            "Omikuji, words": (runs.omikuji, False),
+            "Omikuji, with n-grams": (runs.omikuji, True),
             "`tae-fast train`": (runs.command, options),
         },
         "controls": {
