@@ -69,6 +69,7 @@ class Settings:
     damp_repeats: bool = _setting(False, SWITCH)  # a document is a bag of its distinct words
     word_prior: bool = _setting(False, SWITCH)  # in a bag, a word's weight is learned from its traits
     leading_words: int = _setting(0, WHOLE)  # in a bag without that: how many words count once more
+    own_outputs: bool = _setting(False, SWITCH)  # of AttentionXML
     normalize: bool = _setting(False, SWITCH)  # the features
     gradient_floor: float = _setting(0.0, FRACTION)  # of `LabelHead.loss`
     prior_for_unknown: bool = _setting(False, SWITCH)  # a text with no known word gets the labels' frequencies

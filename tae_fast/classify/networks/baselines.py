@@ -70,19 +70,27 @@ class BiLSTMAttention(WordNetwork):
 class AttentionXML(WordNetwork):
     """AttentionXML-1: one attention for each label on a bidirectional LSTM, with no label tree.
 
-    Each label has features of its own, and all share one output, so here alone memory grows as batch x labels.
+    Each label has features of its own, so here alone memory grows as batch x labels. As published, all labels share
+    one output vector, and only their attention tells them apart. `own_outputs` gives each a vector and a bias.
     """
 
     output: nn.Sequential
 
     def __init__(
-        self, embedding: nn.Embedding, num_labels: int, *, word_dropout: float = 0.0, normalize: bool = False
+        self,
+        embedding: nn.Embedding,
+        num_labels: int,
+        *,
+        word_dropout: float = 0.0,
+        normalize: bool = False,
+        own_outputs: bool = False,
     ) -> None:
         super().__init__(embedding, word_dropout)
         self.backbone = BiLSTM(embedding.embedding_dim)
         self.queries = nn.Parameter(nn.init.xavier_uniform_(torch.empty(num_labels, BiLSTM.width)))
         self.normalize = _scaling(normalize, BiLSTM.width)
-        self.output = nn.Sequential(nn.Linear(BiLSTM.width, 256), nn.ReLU(inplace=True), LabelHead(256, 1))
+        head = LabelHead(256, num_labels if own_outputs else 1)
+        self.output = nn.Sequential(nn.Linear(BiLSTM.width, 256), nn.ReLU(inplace=True), head)
 
     def features(self, documents: Batch | Tensor) -> Tensor:
         vectors, real = self.padded_vectors(documents)
@@ -92,7 +100,7 @@ class AttentionXML(WordNetwork):
         return self.output[:-1](self.normalize(contexts[:, 0]))  # [B, labels, 256]
 
     def forward(self, documents: Batch | Tensor) -> Tensor:
-        return super().forward(documents).squeeze(2)
+        return torch.linalg.vecdot(self.features(documents), self.head.weight) + self.head.bias
 
     def loss(self, documents: Batch | Tensor, targets: Targets, scale: float = 1.0, floor: float = 0.0) -> Tensor:
         logits = self(documents).to(self.queries.dtype)

@@ -38,6 +38,8 @@ def build(settings: Settings, num_tokens: int, num_labels: int, backend: str = "
     network, keywords = NETWORKS[settings.model], keywords_of(settings, backend)
     if network is models.VanillaTAE:
         keywords.update(token_dropout=0.0 if settings.word_dropout else 0.2, traits=len(TRAITS) * settings.word_prior)
+    if network is baselines.AttentionXML:
+        keywords.update(own_outputs=settings.own_outputs)
     if network in (models.TAEBertXML, baselines.BertXML):
         keywords.update(max_length=settings.max_length)
     vectors = nn.Embedding.from_pretrained(torch.zeros(num_tokens, settings.embedding_dim), freeze=False, padding_idx=0)

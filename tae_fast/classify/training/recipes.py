@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tae_fast.classify.data.vocabulary import FIRST_WORD
-from tae_fast.classify.networks.baselines import AttentionXML
 from tae_fast.classify.networks.models import VanillaTAE
 from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.settings import Settings
@@ -150,7 +149,7 @@ class Fast(Recipe):
             "batch_size": batch_size,
             "snapshots": _clip(documents // batch_size // 40, 1, 4),
             "gradient_floor": 0.02 if labels >= MANY_LABELS or options.get("shortlist") else 0.0,
-            "shortlist": SHORTLIST if labels >= 3 * SHORTLIST else 0,  # with the true labels, it must save much
+            "shortlist": SHORTLIST if labels >= 3 * SHORTLIST and given.model != "attentionxml" else 0,
             "final_passes": 3,
         }
 
@@ -177,6 +176,7 @@ class Fast(Recipe):
             "word_prior": bags,
             "leading_words": 10 if long else 0,
             "normalize": True,
+            "own_outputs": True,
             "half_tables": not given.encoder,
         }
         if not frozen_vectors and "letter_runs" not in options:
@@ -186,9 +186,6 @@ class Fast(Recipe):
 
     def start(self, network: WordNetwork, settings: Settings, frequencies: Tensor, spread: float) -> None:
         super().start(network, settings, frequencies, spread)
-        if isinstance(network, AttentionXML):
-            network.queries.normal_()  # they are all that tells its labels apart
-            return
         network.head.weight.zero_()
         if isinstance(network, VanillaTAE):
             if spread:  # so that the keys start alike at any scale of the vectors
