@@ -1,7 +1,7 @@
 """Serves a model folder from several processes, which share one copy of its weights. For Linux.
 
-    python examples/serve.py FOLDER [PORT]
-    curl --data-binary "Fog delayed our flight" http://127.0.0.1:8000
+python examples/serve.py FOLDER [PORT]
+curl --data-binary "Fog delayed our flight" http://127.0.0.1:8000
 """
 
 import json

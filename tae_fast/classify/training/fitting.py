@@ -127,7 +127,7 @@ def _resume(job: Job, writer: Writer) -> Trainer:
     if (rehearsal and rehearsal.corpus.digest()) != classifier.run.rehearsal:
         how = "without {}" if not classifier.run.rehearsal else "{} another model" if rehearsal else "with {}"
         raise SettingError(f"{refusal}: it was trained {how}", "start_from")
-    classifier.calibration = Calibration()
+    classifier.calibration, classifier.profiles = Calibration(), []  # the finish makes them again
     classifier.network.to(job.device)
     with storage.blaming(path):
         trainer = Trainer(classifier, corpus, job.validation, rehearsal=rehearsal)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tae_fast.classify import calibration, devices
+from tae_fast.classify import devices
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.data.documents import Documents, Texts
@@ -21,6 +21,7 @@ from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.networks.pretrained import Memory, PretrainedTAE
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.training import recipes
+from tae_fast.classify.training.calibrating import calibrate, level_kept
 from tae_fast.classify.training.learner import Learner
 from tae_fast.classify.training.optimizers import RowAdagrad
 from tae_fast.classify.training.profiles import Rehearsal, summarize
@@ -223,27 +224,6 @@ class Trainer:
         for name, weight, _ in self._weights():
             self.best[name] = self.best[name].copy_(weight) if name in self.best else weight.to("cpu", copy=True)
 
-    @torch.no_grad()
-    def _calibrate(self) -> None:
-        """No document is taken to pass more than twice as many labels as any has, or 32."""
-        classifier, truth = self.classifier, self.validation.labels
-        depth = min(max(32, 2 * max(map(len, truth))), len(classifier.label_counts))
-
-        def hits(places: np.ndarray, columns: np.ndarray) -> np.ndarray:
-            rows = zip(places.tolist(), classifier.names[columns].tolist(), strict=True)
-            return np.array([[label in truth[place] for label in row] for place, row in rows], bool)
-
-        classifier.calibration = calibration.Calibration()
-        found = [(part, *classifier.network.top(part.batch, depth)) for part in self.validation_parts if part.batch]
-        if classifier.settings.calibrate and found:
-            trusted = torch.cat([part.trust[:, 0] == 1 for part, _, _ in found])
-            logits = torch.cat([logits.cpu() for _, logits, _ in found])
-            right = np.concatenate([hits(part.places, columns.cpu().numpy()) for part, _, columns in found])
-            fit = calibration.fit_temperature if classifier.single_label else calibration.fit_curve
-            classifier.calibration.curve = fit(logits[trusted], torch.from_numpy(right)[trusted])
-        scores, columns = classifier.rank(self.validation_parts, len(truth), depth)
-        classifier.calibration.tune(scores, hits(np.arange(len(truth)), columns), sum(map(len, truth)))
-
     def _learn_held_out(self, say: Say | None) -> None:
         """From the best epoch on, among as many other documents, so that those are not forgotten.
 
@@ -280,14 +260,16 @@ class Trainer:
         if self.rehearsal and self.rehearsal.calibration:
             self.classifier.calibration = self.rehearsal.calibration
         elif self.learner.first:
-            self._calibrate()
-        if self.learns_held_out:
-            self._learn_held_out(say)
-        if self.rehearsal:
-            self.rehearsal.restrain(self.classifier)
+            calibrate(self.classifier, self.validation_parts, self.validation.labels)
         if self.classifier.settings.damp_repeats:
             inherited = self.rehearsal.profiles if self.rehearsal else []
             self.classifier.profiles = inherited + summarize(self.documents, self.labels, self.given)
+        if self.learns_held_out:
+            with level_kept(self.classifier):
+                self._learn_held_out(say)
+            self._round_tables()
+        if self.rehearsal:
+            self.rehearsal.restrain(self.classifier)
         self.classifier.training = False
         self.classifier.network.__dict__.pop("memory", None)
         for weight in self.classifier.network.parameters():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tae_fast.classify.data.vocabulary import FIRST_WORD
+from tae_fast.classify.networks.baselines import AttentionXML
 from tae_fast.classify.networks.models import VanillaTAE
 from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.settings import Settings
@@ -187,6 +188,8 @@ class Fast(Recipe):
     def start(self, network: WordNetwork, settings: Settings, frequencies: Tensor, spread: float) -> None:
         super().start(network, settings, frequencies, spread)
         network.head.weight.zero_()
+        if isinstance(network, AttentionXML):
+            network.queries.normal_()  # small ones would all attend alike
         if isinstance(network, VanillaTAE):
             if spread:  # so that the keys start alike at any scale of the vectors
                 network.get_parameter("encoders.0.key_weight").mul_(0.3 / spread)
