@@ -45,7 +45,7 @@ def omikuji(folder, n_grams):
 
 
 def _scores(classifier, test):
-    """MAP is the mean over documents of the average precision of all labels' ranking. An unseen label is never found."""
+    """MAP is the mean over documents of the average precision of all labels' ranking. Unseen labels are missed."""
     scores = classifier.evaluate_corpus(test) | {"topics": classifier.settings.topics, "head": classifier.settings.head}
     if len(test.texts) * len(classifier.labels) <= MAP_UP_TO:
         rankings = np.array(classifier.labels)[np.argsort(-classifier.predict_proba(test.texts))]

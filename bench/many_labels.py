@@ -38,7 +38,7 @@ def main():
         spent = cost.in_new_process(epoch, documents, labels, options)
         first = first or spent["seconds"]
         print(
-            f"{documents:9,} documents {labels:10,} labels: {spent['seconds']:6.1f} s, {spent['seconds'] / first:5.1f}x "
+            f"{documents:,} documents, {labels:,} labels: {spent['seconds']:6.1f} s, {spent['seconds'] / first:5.1f}x "
             f"the first, in {spent['steps']} steps; {spent['GB'] or np.nan:.2f} GB",
             flush=True,
         )

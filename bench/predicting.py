@@ -76,7 +76,7 @@ def main():
             statistics.mean(right[name]),
         )
         print(
-            f"{name:10}one text {1e3 * one:.3f} ms, {one / product:.2f}x; in a batch {1e3 * each:.3f} ms; P@1 {first:.1%}"
+            f"{name:10}one text {1e3 * one:.3f} ms, {one / product:.2f}x; in bulk {1e3 * each:.3f} ms; P@1 {first:.1%}"
         )
     print(f"the five labels are those of predict_proba for {sum(same)} of {len(same)} texts")
     print(*(f"{name}: {statistics.median(seconds):.2f} s" for name, seconds in starts.items()), sep="\n")

@@ -10,7 +10,7 @@ from classify.paths import STORED, contents
 from tae_fast.classify import load
 from tae_fast.classify.storage import format as storage
 from tae_fast.classify.storage import writing
-from tae_fast.classify.training import fitting
+from tae_fast.classify.training import fitting, loop
 from tae_fast.classify.training.loop import Trainer
 
 
@@ -20,7 +20,7 @@ def history(path):
 
 @pytest.mark.parametrize(
     "version, corpus, words",
-    [(1, "version-1-corpus", ["c", "but", "ter"]), (2, "version-2-corpus.csv", ["c++", "butter"])],
+    [(1, "version-1-corpus", ["c", "but", "ter"])] + [(n, "version-2-corpus.csv", ["c++", "butter"]) for n in (2, 3)],
 )
 def test_each_version_opens_predicts_and_resumes(cli, no_plot, tmp_path, version, corpus, words):
     """The stored files are never to be written again: a new version of the format gets files of its own."""
@@ -257,7 +257,7 @@ def test_resume_after_a_failed_overwrite_does_not_pass_off_the_old_model(train, 
 
 
 @pytest.mark.parametrize(
-    "owner, step, saved", [(Trainer, "_calibrate", 2), (Trainer, "_learn_held_out", 1), (writing.Writer, "finish", 2)]
+    "owner, step, saved", [(loop, "calibrate", 2), (Trainer, "_learn_held_out", 1), (writing.Writer, "finish", 2)]
 )
 def test_a_run_that_is_stopped_while_it_finishes_resumes_to_the_same_model(
     train, tmp_path, monkeypatch, owner, step, saved
