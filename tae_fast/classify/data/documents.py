@@ -9,10 +9,9 @@ import torch
 
 from tae_fast.classify.data.lists import Lists, places_of
 from tae_fast.classify.data.vocabulary import Spellings, Vocabulary
-from tae_fast.classify.networks.batch import Batch
+from tae_fast.classify.networks.batch import TRAITS, Batch
 from tae_fast.classify.settings import Settings
 
-TRAITS = "count", "rarity", "place", "title"  # what a word's learned prior follows, in the order of its weights
 TITLE, OPENING = 10, 32  # words
 
 

@@ -8,6 +8,8 @@ from torch.nn.functional import embedding
 
 from tae_fast.classify.networks.rows import RowGradient, deliver, sent, weighted_sums
 
+TRAITS = "count", "rarity", "place", "title"  # what a word's learned prior follows, in the order of its weights
+
 
 class Batch(NamedTuple):
     """B documents with T tokens, which are R distinct words. A word's vector is a weighted sum of embedding rows.

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from tae_fast.classify.data.documents import TRAITS
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.networks import baselines, models
+from tae_fast.classify.networks.batch import TRAITS
 from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.settings import Settings
 

@@ -144,7 +144,7 @@ def _announce(trainer: Trainer, say: Say) -> None:
         words = f"{settings.encoder} ({'frozen' if settings.freeze_encoder else 'fine-tuned'})"
     head = f" with the {settings.head} head" if settings.has_topics else ""
     say(
-        f"{settings.title}{head} on {classifier.device}: {len(trainer.training):,} documents and "
+        f"{settings.title}{head} on {classifier.device}: {trainer.given - len(trainer.held_out):,} documents and "
         f"{len(trainer.validation.texts):,} for validation, {len(classifier.label_counts):,} labels"
         f"{' (one for each text)' * settings.single_label}, {words}"
     )

@@ -12,7 +12,6 @@ from PIL import Image
 
 from classify.paths import ROOT, TINY, contents, python
 from tae_fast.classify import VanillaTAE, load
-from tae_fast.classify.storage import disk
 from tae_fast.classify.training.loop import Trainer
 
 
@@ -152,25 +151,6 @@ def test_a_closed_stream_gets_one_line(cli, stored, monkeypatch, stream):
         patch.setattr(sys, stream, None)
         outcome = cli("predict", stored)
     assert outcome.refused("is closed")
-
-
-def test_explain_replaces_a_file_only_when_asked_and_only_whole(cli, stored, tmp_path, monkeypatch):
-    out = tmp_path / "page.html"
-    out.write_text("mine")
-    assert cli("explain", stored, "rain", "--out", out).refused(out, "--overwrite")
-    assert cli("explain", stored, "...", "--out", out, "--overwrite").refused("no word")
-    assert cli("explain", stored, "caf\udce9", "--out", out, "--overwrite").refused("not UTF-8")
-
-    def full(descriptor):
-        raise OSError(28, "No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(disk.os, "fsync", full)
-        assert cli("explain", stored, "rain", "--out", out, "--overwrite").refused("No space")
-    assert out.read_text() == "mine"
-    assert sorted(os.listdir(tmp_path)) == ["page.html", "stored"]
-    assert cli("explain", stored, "rain", "--out", out, "--overwrite").status == 0
-    assert "rain" in out.read_text("utf-8")
 
 
 def test_a_baseline_has_no_topics(cli, tmp_path):

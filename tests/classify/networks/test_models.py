@@ -10,11 +10,12 @@ from torch.testing import assert_close
 from classify.paths import STORED
 from tae_fast import TAE
 from tae_fast.classify import VanillaTAE, freeze
-from tae_fast.classify.data.documents import TRAITS, Documents, Texts
+from tae_fast.classify.data.documents import Documents, Texts
 from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.networks.backbones import BiLSTM, Convolutions
 from tae_fast.classify.networks.baselines import max_pool
+from tae_fast.classify.networks.batch import TRAITS
 from tae_fast.classify.networks.catalog import build
 from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.networks.network import Normalize
