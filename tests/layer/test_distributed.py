@@ -79,6 +79,7 @@ def ranks(tmp_path_factory):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     subprocess.run([*torchrun, *rendezvous, __file__, folder], check=True, timeout=600, env=environment)
     return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
 

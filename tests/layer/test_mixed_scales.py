@@ -14,6 +14,7 @@ from problems import ARCHITECTURES, EXTRAS, LAYOUTS, assert_accurate, make_probl
 from tae_fast.backends import cpu_chunks
 
 SHARED = ARCHITECTURES["shared-topic"]
+FLUSHED = 1e-36  # the CPU kernels count subnormal numbers as 0, and a softmax here can be that peaked
 TOKEN_SCALES = 1e-5, 1e-3, 1e-2, 1, 1, 6, 100
 
 
@@ -59,7 +60,7 @@ def misses_of_one_document(problem, target, document):
         grad_output=problem.grad_output[own],
     )
     found = {name: tensor[own] if name in by_document else tensor for name, tensor in found.items()}
-    return misses(found, alone, cancelling=True)
+    return misses(found, alone, cancelling=True, flushed=FLUSHED if target.module == "cpu" else 0.0)
 
 
 @pytest.fixture

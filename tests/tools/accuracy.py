@@ -11,12 +11,12 @@ FLOOR = {torch.float64: 1e-10, torch.float32: 2e-5, **{half: 2 * torch.finfo(hal
 ORDERS = 4  # of summation, beside the given one
 
 
-def misses(found, problem, cancelling=False):
+def misses(found, problem, cancelling=False, flushed=0.0):
     """The tensors whose error against float64 is over 4 times plain PyTorch's, and over the floor times their own norm.
 
     Plain PyTorch's error is a random draw, so a miss is tried against its worst over a few orders of summation. With
     `cancelling` the floor is also taken of the size of a gradient's terms, but never so far that zeros would pass for a
-    gradient that plain PyTorch gets right.
+    gradient that plain PyTorch gets right. A tensor whose whole true norm is below `flushed` may be zeros.
     """
     floor = FLOOR[found["output"].dtype]
     plain, truth = problem.run("reference"), problem.to(torch.float64).run("reference")
@@ -25,6 +25,7 @@ def misses(found, problem, cancelling=False):
     norms = {name: _norm(truth[name]) for name in found}
     errors = {name: _norm(tensor.double() - truth[name]) for name, tensor in found.items()}
     plain_errors = dict.fromkeys(found, 0.0)
+    found = {name: tensor for name, tensor in found.items() if norms[name] >= flushed or tensor.any()}
 
     def missed_after(plain, truth):
         for name in found:

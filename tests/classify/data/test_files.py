@@ -335,4 +335,4 @@ def test_prodigy_s_answers_are_obeyed(tmp_path):
 
 def test_half_a_character_is_no_part_of_a_word():
     [(text, _, _)] = records('{"text": "rain\\ud83d \\ude00 fog"}', False, format="jsonl")
-    assert split_words(text, 9, "spaces") == split_words(text, 9) == ["rain", "fog"]
+    assert split_words(text, "spaces") == split_words(text) == ["rain", "fog"]
