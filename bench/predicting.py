@@ -26,8 +26,12 @@ def fast_text(train, folder):
     with (path := Path(folder, "fasttext.txt")).open("w") as file:
         for text, labels in zip(train.texts, train.labels, strict=True):
             print(*(f"__label__{label}" for label in labels), text.lower(), file=file)
-    model = fasttext.train_supervised(str(path), loss="hs", lr=1.0, thread=torch.get_num_threads(), verbose=0)
+    model = fasttext.train_supervised(str(path), loss="hs", lr=1.0, epoch=25, thread=torch.get_num_threads(), verbose=0)
     return lambda texts: [[label[9:] for label in each] for each in model.predict([t.lower() for t in texts], 5)[0]]
+
+
+def python(*arguments):
+    subprocess.run([sys.executable, *arguments], input=b"rain", capture_output=True, check=True)
 
 
 def timed(call, *arguments):
@@ -46,12 +50,12 @@ def main():
         if not (folder := given.model):
             fit(train.texts, train.labels, out=(folder := Path(scratch, "model")), progress=False)
         (tagger := Tagger()).fit(train.texts, train.labels, torch.get_num_threads())
+        tagger.model.densify_weights()  # its own advice for fast prediction
         peers, model = {"Omikuji": tagger.predict, "fastText": fast_text(train, scratch)}, load(folder, "cpu")
         commands = {"import torch": ["-c", "import torch"], "first answer": ["-m", "tae_fast", "predict", folder]}
         starts = {name: [] for name in commands}
         for name in [*commands] * 3:
-            run = [sys.executable, *commands[name]]
-            starts[name].append(timed(lambda run: subprocess.run(run, input=b"rain", capture_output=True), run)[0])
+            starts[name].append(timed(python, *commands[name])[0])
     contenders = {"tae_fast": lambda texts: [labels for labels, _ in model.predict(texts)], **peers}
     matrix, vector = torch.randn(model.network.head.weight.shape), torch.randn(model.network.head.in_features)
     order = torch.randperm(len(test.texts), generator=torch.Generator().manual_seed(0)).chunk(ROUNDS)

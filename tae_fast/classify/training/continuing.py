@@ -29,6 +29,7 @@ MAY_CHANGE = {"epochs", "patience", "batch_size", "shortlist", "learning_rate", 
 MAY_CHANGE |= {"seed", "precision", "single_label"}
 REHEARSED = 2  # texts for each new document
 FEWEST_REHEARSED = 1_000
+SHOWN, FEWEST_EPOCHS = 20_000, 3  # texts in all epochs. More teach little of the new, and wear away the old.
 # Of words and of labels, with as many old documents as new: Adagrad's first sum of squares over a row's mean square.
 STIFFNESS = 3e6, 3e5
 CAUTION = 2.0  # made-up texts are easier to tell from the new ones than real texts are, so new labels are too bold
@@ -54,10 +55,14 @@ def _check(origin: Classifier, options: Mapping[str, Any]) -> None:
             raise SettingError(f"the model of {{}} keeps its {{}}, {kept}", "start_from", name)
 
 
+def _rehearsed(documents: int) -> int:
+    return max(FEWEST_REHEARSED, REHEARSED * documents)
+
+
 def rehearsal(origin: Classifier, documents: int, settings: Settings) -> Rehearsal:
     """For a run on so many new `documents`."""
     _check(origin, {})
-    draw, count = np.random.default_rng(settings.seed), max(FEWEST_REHEARSED, REHEARSED * documents)
+    draw, count = np.random.default_rng(settings.seed), _rehearsed(documents)
     texts = imitate(origin.profiles, origin.vocabulary.words, count, draw)
     scores, columns = origin.rank(origin.parts(texts), count, 32)
     given = zip(columns, draw.random(scores.shape) < scores, strict=True)
@@ -95,7 +100,9 @@ def start_from(
     label_counts = origin.label_counts | dict.fromkeys(sorted(corpus.label_set().keys() - origin.label_counts), 0)
     for label in (label for labels in corpus.labels for label in labels):
         label_counts[label] += 1
-    chosen = recipe.schedule(origin.settings, options, size, len(label_counts))
+    learned = size + _rehearsed(size)
+    chosen = recipe.schedule(origin.settings, options, learned, len(label_counts))
+    chosen.update(epochs=max(FEWEST_EPOCHS, SHOWN // learned), patience=0)
     chosen.update(
         validation_size=recipe.held_out(size), word_decay=0.0, word_drop=0.0, calibrate=True, half_tables=True
     )
