@@ -127,7 +127,9 @@ def start_from(
     classifier.network.to(device)
 
     trainer = Trainer(classifier, corpus, validation, rehearsal=rehearsed)
-    for optimizer, stiffness in zip((trainer.optimizers.words, trainer.optimizers.labels), STIFFNESS, strict=True):
+    # A few documents teach nothing unless their words can move, and they stand among many texts that hold the rest.
+    stiff = STIFFNESS[0] * (REHEARSED * size / _rehearsed(size)) ** 2, STIFFNESS[1]
+    for optimizer, stiffness in zip((trainer.optimizers.words, trainer.optimizers.labels), stiff, strict=True):
         if isinstance(optimizer, RowAdagrad):
             optimizer.squares += stiffness * origin.documents / size * optimizer.table.square().mean(1)
     if isinstance(trainer.optimizers.words, RowAdagrad):

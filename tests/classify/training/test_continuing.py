@@ -96,7 +96,7 @@ def test_the_head_follows_how_far_single_words_tell_the_labels():
 
 def test_a_few_new_documents_make_a_short_run_in_which_their_label_is_learned(monkeypatch):
     monkeypatch.setattr(continuing, "FEWEST_REHEARSED", 1_000)
-    origin = fit(*documents("abcdefg", 200, 0), **SMALL)
+    origin = fit(*documents("abcdefg", 200, 0), progress=False)
     model = fit(*documents("x", 15, 1), start_from=origin, progress=False)
     assert model.run.history[-1]["steps"] * model.settings.batch_size < 1.1 * continuing.SHOWN
     assert min(model.evaluate(*each)["P@1"] for each in (documents("abcdefg", 100, 2), documents("x", 50, 3))) > 0.9
