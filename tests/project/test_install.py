@@ -173,4 +173,6 @@ def test_the_wheel_runs_on_an_older_processor(request, tmp_path, processor, expe
         "print(cpu.instruction_set(), selfcheck.largest_error('native', torch.device('cpu')) < 1e-5)"
     )
     python = install(request.getfixturevalue("released_wheel"), tmp_path)
-    assert f"{expected} True" in run("qemu-x86_64", "-cpu", processor, python, "-c", code, cwd=tmp_path)
+    # Left to choose its own kernels, NumPy 2.4's OpenBLAS crashes at import on the emulated Nehalem.
+    output = run("qemu-x86_64", "-cpu", processor, python, "-c", code, cwd=tmp_path, OPENBLAS_CORETYPE=processor)
+    assert f"{expected} True" in output
