@@ -62,10 +62,15 @@ class Record:
         return self.results[key]
 
 
+def mean_precision(result):
+    """Of P@1, P@3 and P@5, in percent."""
+    return 100 * mean(result[f"P@{k}"] for k in (1, 3, 5))
+
+
 def cell(column, results):
     """The mean over the seeds. The "mean" of P@1, P@3 and P@5 also has its standard deviation."""
     if column == "mean":
-        values = [100 * mean(result[f"P@{k}"] for k in (1, 3, 5)) for result in results]
+        values = [mean_precision(result) for result in results]
         return f"{mean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "")
     values = [result[column] for result in results if result.get(column) is not None]
     if not values:
@@ -87,7 +92,7 @@ def plot_heads(rows, path):
     figure = Figure(figsize=(8, 2.8), layout="constrained")
     topics = [results[0]["topics"] for results in rows.values()]
     panels = {
-        "mean of P@1, P@3 and P@5, %": lambda result: 100 * mean(result[f"P@{k}"] for k in (1, 3, 5)),
+        "mean of P@1, P@3 and P@5, %": mean_precision,
         "CPU seconds an epoch": lambda result: result["CPU seconds"] / len(result["history"]),
     }
     for axes, (label, figure_of), scale in zip(figure.subplots(1, 2), panels.items(), ("linear", "log"), strict=True):

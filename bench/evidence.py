@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tae_fast.classify import Classifier, load
+from tae_fast.classify.data.corpus import read_corpus
 
 COLUMNS = "nothing", "the strongest word", "the most attended other word", "a random other word"
 
@@ -45,12 +46,9 @@ def main() -> None:
     parser.add_argument("--texts", type=int, default=250, help="how many of them to try, from the first")
     options = parser.parse_args()
     model, random = load(options.model), np.random.default_rng(0)
-    texts, labels = (
-        (options.corpus / name).read_text("utf-8").split("\n")[: options.texts]
-        for name in ("test_raw_texts.txt", "test_labels.txt")
-    )
-    pairs = zip(texts, labels, strict=True)
-    scores = np.array([row for text, truth in pairs for row in scores_without(model, text, truth.split(), random)])
+    test = read_corpus(options.corpus, "test")
+    pairs = zip(test.texts[: options.texts], test.labels[: options.texts], strict=True)
+    scores = np.array([row for text, truth in pairs for row in scores_without(model, text, truth, random)])
     print(f"{len(scores)} right labels; their mean score after removing")
     for name, mean in zip(COLUMNS, scores.mean(0), strict=True):
         print(f"  {name}: {mean:.3f}")

@@ -54,9 +54,7 @@ class Run:
     history: list[dict[str, float]] = field(default_factory=list)  # for each epoch: steps, loss, validation scores
     validation: str | None = None  # a digest of the user's validation documents; None where some are held out
     margin: float = 0.0  # scores within this of the highest count as its equals
-    rehearsal: str | None = (
-        None  # in a run that started from a model: a digest of the texts that stand for its old ones
-    )
+    rehearsal: str | None = None  # with `start_from`: a digest of the made-up texts that stand for the old ones
 
     def last_within(self, margin: float) -> int:
         """The last epoch, counted from 1, whose validation nDCG@5 is at most `margin` below the highest."""

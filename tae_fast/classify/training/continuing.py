@@ -102,11 +102,17 @@ def start_from(
         label_counts[label] += 1
     learned = size + _rehearsed(size)
     chosen = recipe.schedule(origin.settings, options, learned, len(label_counts))
-    chosen.update(epochs=max(FEWEST_EPOCHS, SHOWN // learned), patience=0)
     chosen.update(
-        validation_size=recipe.held_out(size), word_decay=0.0, word_drop=0.0, calibrate=True, half_tables=True
+        epochs=max(FEWEST_EPOCHS, SHOWN // learned),
+        patience=0,
+        validation_size=recipe.held_out(size),
+        word_decay=0.0,
+        word_drop=0.0,
+        calibrate=True,
+        half_tables=True,
+        single_label=starting.has_one_label_each(corpus, options) and origin.single_label,
+        seed=0,
     )
-    chosen.update(single_label=starting.has_one_label_each(corpus, options) and origin.single_label, seed=0)
     settings, vocabulary = replace(origin.settings, **{**chosen, **options}), _with_new_words(origin, texts)
     rehearsed = rehearsal(origin, size, settings)
     run = Run(corpus.digest(), origin.run.vectors, origin.run.words_with_vectors, rehearsal=rehearsed.corpus.digest())
@@ -117,12 +123,19 @@ def start_from(
     table, end = weights["embedding.weight"], FIRST_WORD + len(origin.vocabulary.words)
     fresh = recipe.spread * torch.randn(len(vocabulary) - len(table), table.shape[1])
     weights["embedding.weight"] = torch.cat([table[:end], fresh, table[end:]])
-    added = torch.tensor(list(label_counts.values())[len(origin.label_counts) :]) / (size + len(rehearsed.corpus.texts))
+    added = torch.tensor(list(label_counts.values())[len(origin.label_counts) :]) / learned
     weights["output.weight"] = torch.nn.functional.pad(weights["output.weight"], (0, 0, 0, len(added)))
     weights["output.bias"] = torch.cat([weights["output.bias"], added.logit(1e-7)])
-    model = origin.describe()._replace(settings=settings, run=run, calibration=Calibration(), label_rule=corpus.rule)
-    model = model._replace(words=vocabulary.words, rarities=vocabulary.rarities)
-    model = model._replace(label_counts=label_counts, documents=origin.documents + size)
+    model = origin.describe()._replace(
+        settings=settings,
+        run=run,
+        calibration=Calibration(),
+        label_counts=label_counts,
+        documents=origin.documents + size,
+        label_rule=corpus.rule,
+        words=vocabulary.words,
+        rarities=vocabulary.rarities,
+    )
     classifier = Classifier.restore(model, weights, backend)
     classifier.network.to(device)
 

@@ -149,7 +149,7 @@ class Trainer:
     def _steps(self, batches: list[np.ndarray], snapshots: int, earlier: int, epochs: float) -> Iterator[Tensor]:
         """Updates that amount to so many `epochs`, yielding each loss. The average has had `earlier` snapshots."""
         self.network.train()
-        if self.run.rehearsal:  # every old label would shift with the features' mean
+        if self.rehearsal:  # every old label would shift with the features' mean
             self.network.get_submodule("normalize").eval()
         self.learner.reseed()
         decay, words = self.classifier.settings.word_decay * epochs, self.optimizers.words

@@ -30,12 +30,12 @@ class Rehearsal(NamedTuple):
     @torch.no_grad()
     def restrain(self, classifier: Classifier) -> None:
         """Lowers the new labels' logits, until one comes first for at most one probe in a hundred."""
-        network, leads = classifier.network, [torch.zeros(0)]
+        network, leads = classifier.network, []
         if self.labels == len(classifier.label_counts):
             return
         for logits in (network(part.batch) for part in classifier.parts(self.probes) if part.batch):
             leads.append((logits[:, self.labels :].amax(1) - logits[:, : self.labels].amax(1)).cpu())
-        lead = np.quantile(torch.cat(leads).numpy(), 0.99) if len(leads) > 1 else 0
+        lead = np.quantile(torch.cat(leads).numpy(), 0.99) if leads else 0
         network.head.bias[self.labels :] -= max(self.caution, float(lead))
 
 
