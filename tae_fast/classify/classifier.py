@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 
 from tae_fast.classify import devices, encoders, explain, forks, metrics
 from tae_fast.classify import evidence as reasons
-from tae_fast.classify.calibration import Calibration
 from tae_fast.classify.data.corpus import Corpus, as_corpus, as_texts
 from tae_fast.classify.data.documents import Cuts, Texts
 from tae_fast.classify.data.layout import Layout
@@ -27,6 +26,7 @@ from tae_fast.classify.networks.catalog import build
 from tae_fast.classify.networks.models import TAEClassifier
 from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.options import COUNT, POSITIVE
+from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.storage import format as storage
 from tae_fast.classify.storage import writing

@@ -7,8 +7,8 @@ from scipy.stats import binomtest
 from torch.nn.functional import one_hot
 
 from tae_fast.classify import fit
-from tae_fast.classify.calibration import Calibration, fit_curve, fit_temperature
 from tae_fast.classify.errors import InputError
+from tae_fast.classify.scoring.calibration import Calibration, fit_curve, fit_temperature
 
 
 def test_the_curve_that_made_the_labels_is_found():

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tae_fast.classify.calibration import Calibration
 from tae_fast.classify.metrics import CUTOFFS, Propensity, Tally, calibration_error, confusions, measure
+from tae_fast.classify.scoring.calibration import Calibration
 
 
 def test_a_worked_example():

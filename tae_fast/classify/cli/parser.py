@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tae_fast.arguments import BACKENDS
-from tae_fast.classify.calibration import precision_of
 from tae_fast.classify.cli.file_options import add_file_options
 from tae_fast.classify.metrics import Propensity
 from tae_fast.classify.options import COUNT, POSITIVE, PROBABILITY, Range
+from tae_fast.classify.scoring.calibration import precision_of
 from tae_fast.classify.settings import OPTIONS
 
 DATA = "a .csv, .tsv, .jsonl or .parquet file, or a folder with {0}_raw_texts.txt and {0}_labels.txt"

@@ -17,9 +17,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tae_fast.classify.calibration import Calibration
 from tae_fast.classify.errors import InputError, is_out_of_memory
 from tae_fast.classify.options import COUNT, NUMBER, POSITIVE, PROBABILITY, WHOLE
+from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import Settings
 from tae_fast.products import prefer_huge_pages
 

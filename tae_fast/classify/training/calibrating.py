@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tae_fast.classify.calibration import Calibration, fit_curve, fit_temperature
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.parts import Part
+from tae_fast.classify.scoring.calibration import Calibration, fit_curve, fit_temperature
 from tae_fast.classify.training.profiles import imitate
 
 PROBES, DEPTH = 300, 8  # made-up texts, and the highest logits of each, by which a drift is measured

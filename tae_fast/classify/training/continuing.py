@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from tae_fast.classify.calibration import Calibration
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.data.documents import Texts
 from tae_fast.classify.data.vocabulary import FIRST_WORD, Vocabulary
 from tae_fast.classify.errors import InputError, SettingError
+from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.storage.format import Run
 from tae_fast.classify.training import recipes, starting

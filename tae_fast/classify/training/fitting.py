@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from tae_fast.classify import devices
-from tae_fast.classify.calibration import Calibration
 from tae_fast.classify.classifier import Classifier, load
 from tae_fast.classify.data import vectors as vector_files
 from tae_fast.classify.data.corpus import Corpus, as_corpus
 from tae_fast.classify.data.layout import Layout
 from tae_fast.classify.errors import InputError, Resumable, SettingError
+from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import checked
 from tae_fast.classify.storage import format as storage
 from tae_fast.classify.storage import writing

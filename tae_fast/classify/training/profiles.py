@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tae_fast.classify.calibration import Calibration
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.data.documents import Documents
 from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import FIRST_WORD
+from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.storage.format import Profile
 
 MOST_GROUPS, MOST_WORDS = 500, 150
