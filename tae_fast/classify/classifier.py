@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -133,7 +133,7 @@ class Classifier:
 
     @threshold.setter
     def threshold(self, value: float | None) -> None:
-        self.calibration.threshold = value
+        self.calibration = replace(self.calibration, threshold=value)
 
     @property
     def device(self) -> torch.device:
@@ -163,7 +163,7 @@ class Classifier:
         logits = self.network(part.batch).float().cpu()
         if self.single_label:
             return (logits * (self.calibration.curve[0] * part.trust)).softmax(1)
-        return self.calibration.scores(logits) * part.trust
+        return torch.from_numpy(self.calibration.scores(logits.numpy())) * part.trust
 
     @torch.no_grad()
     def rank(self, parts: Iterable[Part], count: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
@@ -179,7 +179,7 @@ class Classifier:
                 best, found = self._all_scores(part).topk(depth)
             else:
                 logits, found = self.network.top(part.batch, depth)
-                best = self.calibration.scores(logits.float().cpu()) * part.trust
+                best = torch.from_numpy(self.calibration.scores(logits.float().cpu().numpy())) * part.trust
             scores[part.places], columns[part.places] = best.numpy(), found.cpu().numpy()
         return scores, columns
 

@@ -8,7 +8,8 @@ from torch.nn.functional import one_hot
 
 from tae_fast.classify import fit
 from tae_fast.classify.errors import InputError
-from tae_fast.classify.scoring.calibration import Calibration, fit_curve, fit_temperature
+from tae_fast.classify.scoring.calibration import Calibration
+from tae_fast.classify.training.thresholds import fit_curve, fit_temperature, tune
 
 
 def test_the_curve_that_made_the_labels_is_found():
@@ -18,7 +19,7 @@ def test_the_curve_that_made_the_labels_is_found():
     true = (0.7 * chances.log() - 0.3 * (-chances).log1p() - 0.5).sigmoid()  # beta calibration, as it is published
     curve = fit_curve(logits, torch.rand(logits.shape) < true)
     assert curve == pytest.approx((0.7, 0.3, -0.5), abs=0.06)
-    torch.testing.assert_close(Calibration(curve).scores(logits), true.float(), atol=0.02, rtol=0)
+    np.testing.assert_allclose(Calibration(curve).scores(logits.numpy()), true.numpy(), atol=0.02, rtol=0)
 
 
 def test_the_temperature_that_made_the_labels_is_found():
@@ -33,16 +34,16 @@ def test_the_temperature_that_made_the_labels_is_found():
 def test_a_curve_rises_whatever_the_documents_say(fitted, rows):
     logits = torch.tensor([[30.0, 2, -30]]).repeat(rows, 1)
     for hits in logits > 9, logits < 0, logits > 99:
-        scores = Calibration(fitted(logits, hits)).scores(torch.linspace(-3, 3, 20).double())
-        assert (scores.diff() > 0).all()
+        scores = Calibration(fitted(logits, hits)).scores(np.linspace(-3, 3, 20))
+        assert (np.diff(scores) > 0).all()
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_precision_gives_as_many_labels_as_it_can(seed):
-    draw, calibration = np.random.default_rng(seed), Calibration()
+    draw = np.random.default_rng(seed)
     scores = (0.05 + 0.9 * draw.random((50, 6))).round(1)  # with many ties
     hits = draw.random(scores.shape) < 0.85 * scores
-    calibration.tune(scores, hits, hits.sum())
+    calibration = tune(Calibration.curve, scores, hits, hits.sum())
     choices = [scores >= threshold for threshold in np.unique(scores)]
 
     def wilson(right):
@@ -78,7 +79,7 @@ def test_scores_mean_what_they_say_on_new_documents_and_keep_the_ranking(single)
     calibrated, answers = model.evaluate(*test), model.predict(test[0], threshold="precision=0.6")
     hits = [label in truth for answer, truth in zip(answers, test[1], strict=True) for label in answer.labels]
     assert len(hits) > 300 and np.mean(hits) > 0.55
-    model.calibration.curve = Calibration.curve
+    model.calibration = Calibration(threshold=model.threshold)
     plain = model.evaluate(*test)
     assert calibrated["calibration error"] < min(0.09, plain["calibration error"])
     assert calibrated["nDCG@5"] == pytest.approx(plain["nDCG@5"], abs=1e-3)

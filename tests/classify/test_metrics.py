@@ -7,6 +7,7 @@ import pytest
 
 from tae_fast.classify.metrics import CUTOFFS, Propensity, Tally, calibration_error, confusions, measure
 from tae_fast.classify.scoring.calibration import Calibration
+from tae_fast.classify.training.thresholds import tune
 
 
 def test_a_worked_example():
@@ -72,7 +73,7 @@ def test_no_threshold_beats_the_tuned_one(sklearn, seed):
     draw = np.random.default_rng(seed)
     scores = draw.random((30, 6)).round(1)  # with many ties
     true = draw.random(scores.shape) < scores**2
-    (calibration := Calibration()).tune(scores, true, true.sum())
+    calibration = tune(Calibration.curve, scores, true, true.sum())
     tuned = calibration.threshold
     f1 = [sklearn.f1_score(true, scores >= threshold, average="micro") for threshold in [tuned, *np.unique(scores)]]
     assert f1[0] == max(f1)

@@ -133,7 +133,9 @@ def from_manifest(manifest: Manifest) -> Description:
     calibration = Calibration(
         (POSITIVE.check("calibration", low), POSITIVE.check("calibration", high), NUMBER.check("calibration", shift)),
         None if threshold is None else PROBABILITY.check("threshold", threshold),
-        [(PROBABILITY.check("precisions", a), PROBABILITY.check("precisions", b)) for a, b in manifest["precisions"]],
+        tuple(
+            (PROBABILITY.check("precisions", a), PROBABILITY.check("precisions", b)) for a, b in manifest["precisions"]
+        ),
     )
     if not isinstance(manifest["label_rule"], str | None):
         raise ValueError("'label_rule' must be a string")

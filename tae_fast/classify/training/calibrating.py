@@ -9,8 +9,9 @@ from torch import Tensor
 
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.parts import Part
-from tae_fast.classify.scoring.calibration import Calibration, fit_curve, fit_temperature
+from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.training.profiles import imitate
+from tae_fast.classify.training.thresholds import fit_curve, fit_temperature, tune
 
 PROBES, DEPTH = 300, 8  # made-up texts, and the highest logits of each, by which a drift is measured
 
@@ -37,9 +38,10 @@ def calibrate(classifier: Classifier, parts: list[Part], truth: list[list[str]])
         logits = torch.cat([logits for _, logits, _ in found])
         right = torch.from_numpy(np.concatenate([hits(part.places, columns.numpy()) for part, _, columns in found]))
         fit = fit_temperature if classifier.single_label else fit_curve
-        classifier.calibration.curve = fit(logits[trusted], right[trusted])
+        classifier.calibration = Calibration(fit(logits[trusted], right[trusted]))
     scores, columns = classifier.rank(parts, len(truth), depth)
-    classifier.calibration.tune(scores, hits(np.arange(len(truth)), columns), sum(map(len, truth)))
+    curve = classifier.calibration.curve
+    classifier.calibration = tune(curve, scores, hits(np.arange(len(truth)), columns), sum(map(len, truth)))
 
 
 @contextmanager
