@@ -10,7 +10,7 @@ Hardware = Literal["ampere", "turing", "amd", "interpreter"]  # "ampere" stands 
 
 
 class Tiles(NamedTuple):
-    """Powers of two, but for `stages` and the last six. bench/triton_tiles.py times their neighbours on a GPU."""
+    """Powers of two, but for `stages` and the last six. bench/layer/triton_tiles.py times their neighbours on a GPU."""
 
     # The scoring with shared weights, and its backward, the sweep.
     tile: int = 32  # the tokens of a program

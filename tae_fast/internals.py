@@ -1,4 +1,4 @@
-"""Every private call into torch. bench/test_shortcuts.py times those that are here for speed."""
+"""Every private call into torch. bench/layer/test_shortcuts.py times those that are here for speed."""
 
 import torch
 from torch import Tensor

@@ -176,12 +176,12 @@ def benchmarks(setting, name, files, selection, *options, environment=None):
 
 
 def layer_benchmarks(setting, name, selection, *options, **keywords):
-    files = "bench/test_encoder.py", "bench/test_layouts.py", "bench/test_gpu_head.py"
+    files = "bench/layer/test_encoder.py", "bench/layer/test_layouts.py", "bench/layer/test_gpu_head.py"
     return benchmarks(setting, name, files, selection, *options, **keywords)
 
 
 def table6_benchmarks(setting, name, selection, **keywords):
-    return benchmarks(setting, name, ["bench/test_table6.py"], f"CiteULike-t and {selection}", **keywords)
+    return benchmarks(setting, name, ["bench/table6/test_table6.py"], f"CiteULike-t and {selection}", **keywords)
 
 
 def warm_up(setting):
@@ -192,7 +192,7 @@ def warm_up(setting):
         for part, dtype in product(reversed(LAYER), DTYPES)
     ]
     jobs += [table6_benchmarks(setting, f"Table 6 {family}", family, environment=sharing) for family in FAMILIES]
-    cases = shlex.join([sys.executable, "bench/triton_tiles.py", "cases", setting.architecture])
+    cases = shlex.join([sys.executable, "bench/layer/triton_tiles.py", "cases", setting.architecture])
     action = ["count"] if setting.rehearse else ["warm", str(max(1, setting.cores // 4))]
     compiler = shlex.join([sys.executable, "tests/tools/triton_compile.py", *action])
     sweep = Job("tiles", [["sh", "-c", f"{cases} | {compiler}"]], evidence=r"[1-9]\d* kernels")
@@ -212,7 +212,9 @@ def table6(setting):
 
 def tiles(setting):
     environment = {"TRITON_INTERPRET": str(int(setting.rehearse))}
-    return [Job("Triton's sizes", [[sys.executable, "bench/triton_tiles.py"]], environment, r"\| topic vectors \|")]
+    return [
+        Job("Triton's sizes", [[sys.executable, "bench/layer/triton_tiles.py"]], environment, r"\| topic vectors \|")
+    ]
 
 
 def first_step(setting):

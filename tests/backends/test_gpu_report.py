@@ -106,7 +106,8 @@ def test_the_real_jobs_select_every_gpu_test_once(tmp_path):
 def test_each_timed_benchmark_is_warmed_up_once(tmp_path):
     setting = Setting(tmp_path, False, MACHINE, 16)
     timed = [job for stage in ("bfloat16", "float32", "table6") for job in gpu_report.STAGES[stage].make_jobs(setting)]
-    files = [f"bench/test_{name}.py" for name in ("encoder", "layouts", "gpu_head", "table6")]
+    files = [f"bench/layer/test_{name}.py" for name in ("encoder", "layouts", "gpu_head")]
+    files.append("bench/table6/test_table6.py")
     _, chosen = selections(timed + gpu_report.warm_up(setting), *files)
     assert all(chosen)
     timed, warmed = (sorted(test for each in part for test in each) for part in (chosen[:3], chosen[3:]))

@@ -5,12 +5,12 @@ import pytest
 
 from classify.paths import TINY
 
-BENCH = Path(__file__).parents[2] / "bench"
+BENCH = Path(__file__).parents[2] / "bench" / "classify"
 
 
 @pytest.fixture
 def runner(monkeypatch, tmp_path, capsys):
-    """Runs bench/accuracy.py, and gives the rows of its tables. tests/ has an `accuracy` too, hence `run_path`."""
+    """Runs bench/classify/accuracy.py, and gives its tables' rows. `import accuracy` would find the tests' own."""
     monkeypatch.syspath_prepend(BENCH)
     monkeypatch.chdir(tmp_path)
     main = run_path(str(BENCH / "accuracy.py"))["main"]

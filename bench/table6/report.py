@@ -1,7 +1,7 @@
 """Turns saved benchmark results into the tables and the plot of docs/table6.md.
 
-pytest bench/test_table6.py bench/test_frozen.py --benchmark-only --full --benchmark-json=table6.json
-python bench/table6_report.py table6.json
+pytest bench/table6/test_table6.py bench/table6/test_frozen.py --benchmark-only --full --benchmark-json=table6.json
+python bench/table6/report.py table6.json
 
 Several files are merged, so the shapes may be timed apart, and one may be timed again: the later file wins.
 """
@@ -14,11 +14,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from table6 import VARIANTS, Figures
-from table6_tables import MODELS, parameter_tables, table, time_tables
+from grid import VARIANTS, Figures
+from tables import MODELS, parameter_tables, table, time_tables
 from tae_fast.classify.settings import Settings
 
-PAGE = Path(__file__).parents[1] / "docs" / "table6.md"
+PAGE = Path(__file__).parents[2] / "docs" / "table6.md"
 COLORS = "#9ecae1", "#08519c", "#fdae6b", "#d94801"  # by variant
 
 
@@ -72,7 +72,7 @@ def main() -> None:
     ]
     grid, frozen = ([info for info in infos if info.get("table") == name] for name in ("6", "frozen"))
     if not grid:
-        parser.error("the files hold no result of bench/test_table6.py")
+        parser.error("the files hold no result of bench/table6/test_table6.py")
     hardware, *others = {info["machine"] for info in grid + frozen}
     if others:
         parser.error(f"the results do not go together. {hardware} {others[0]}")

@@ -1,6 +1,6 @@
 """How far a right label's score falls when its strongest word is removed, beside other words. See docs/evidence.md.
 
-python bench/evidence.py MODEL CORPUS
+python bench/classify/evidence.py MODEL CORPUS
 """
 
 import argparse

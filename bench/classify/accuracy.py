@@ -1,6 +1,6 @@
 """Accuracy, time and memory beside Omikuji, its controls, and the paper's other experiments, on any corpus.
 
-python bench/accuracy.py CORPUS... [--experiment NAME...] [--seeds N] [--set OPTION=VALUE...] [--record FILE]
+python bench/classify/accuracy.py CORPUS... [--experiment NAME...] [--seeds N] [--set OPTION=VALUE...] [--record FILE]
 """
 
 import json

@@ -1,6 +1,6 @@
 """Makes a corpus in another language: Debian's translated package descriptions, labelled with the packages' tags.
 
-python bench/debian_corpus.py Packages Translation-sk OUT [--titles]
+python bench/classify/debian_corpus.py Packages Translation-sk OUT [--titles]
 
 Both files are unpacked indexes of one Debian release, from main/binary-amd64 and main/i18n.
 """

@@ -1,6 +1,6 @@
 """From raw text to five labels: one text, a batch, and a process's first answer, beside Omikuji and fastText.
 
-python bench/predicting.py CORPUS [--model FOLDER]
+python bench/classify/predicting.py CORPUS [--model FOLDER]
 """
 
 import statistics

@@ -4,20 +4,20 @@ import pytest
 import torch
 from torch.nn.functional import embedding
 
+import grid
 import peers
-import table6
 from tae_fast import TAE, backends
 from tae_fast.classify.networks.frozen import FrozenEncoder
 
 
-@pytest.mark.parametrize("architecture", table6.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", grid.ARCHITECTURES)
 @torch.no_grad()
 def test_frozen(race, benchmark, pytestconfig, device, architecture):
-    batch, length, words = (2, 16, 50) if pytestconfig.getoption("--quick") else (40, 500, table6.TOKENS)
+    batch, length, words = (2, 16, 50) if pytestconfig.getoption("--quick") else (40, 500, grid.TOKENS)
     dtype = getattr(torch, pytestconfig.getoption("--dtype"))
     torch.manual_seed(0)
     backend = backends.AUTO_ORDER[device.type][0]
-    layer = TAE(300, backend=backend, device=device, dtype=dtype, **table6.ARCHITECTURES[architecture])
+    layer = TAE(300, backend=backend, device=device, dtype=dtype, **grid.ARCHITECTURES[architecture])
     vectors = torch.randn(words, 300, device=device, dtype=dtype)
     tokens = torch.randint(1, words, (batch, length), device=device)  # uniform, so the caches help least
     frozen = FrozenEncoder(layer, vectors)

@@ -9,7 +9,6 @@ import torch
 from tae_fast.classify.data.vocabulary import FIRST_WORD
 from tae_fast.classify.networks.catalog import build
 from tae_fast.classify.settings import Settings
-from workloads import AUTHORS
 
 
 class Shape(NamedTuple):
@@ -28,7 +27,7 @@ FAMILIES = {  # the models that the paper compares with one another, which are t
     "lstm": ["bilstm-att", "attentionxml", "tae-bilstm"],
     "transformer": ["bertxml", "tae-bertxml"],
 }
-ARCHITECTURES: dict[str, dict[str, Any]] = {"default": {}, "authors'": AUTHORS}
+ARCHITECTURES: dict[str, dict[str, Any]] = {"default": {}, "authors'": {"per_topic": True, "gate": "feature"}}
 TOKENS = FIRST_WORD + Settings.vocabulary_size
 
 

@@ -1,7 +1,9 @@
 """Times the neighbours of the Triton backend's tile sizes on a GPU, one change at a time.
 
-    python bench/triton_tiles.py             a table of each change's time over the default's
-    python bench/triton_tiles.py cases sm_90 | python tests/tools/triton_compile.py warm 16    compiles them beforehand
+    python bench/layer/triton_tiles.py    # prints a table of each change's time over the default's
+    python bench/layer/triton_tiles.py cases sm_90 | python tests/tools/triton_compile.py warm 16
+
+The second command compiles the kernels beforehand.
 
 The layer has the paper's sizes, and the topic vectors the classifier's.
 A time is that of a training step replayed as a CUDA graph, so the host plays no part. A change that wins goes into

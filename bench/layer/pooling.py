@@ -1,6 +1,6 @@
 """TAE against first-token and mean pooling, on the frozen states of a pretrained encoder.
 
-    python bench/pooling.py cooking.train cooking.valid
+    python bench/layer/pooling.py cooking.train cooking.valid
 
 Both files hold fastText's lines. A tenth of the first is held out, and each pooling's learning rate is chosen on it.
 """

@@ -1,6 +1,6 @@
 """How an epoch's time and memory grow with the labels and the documents, on made-up texts.
 
-python bench/many_labels.py [--sizes DOCUMENTS:LABELS...] [--shortlist N]
+python bench/classify/many_labels.py [--sizes DOCUMENTS:LABELS...] [--shortlist N]
 """
 
 import time

@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch import nn
 
+import grid
 import real_text
-import table6
-import table6_plain
-import table6_tables
-from table6 import CORPORA, REAL_TEXT
+import tables
+from grid import CORPORA, REAL_TEXT
+from plain import Plain, scorings
 from tae_fast import backends, measure
 from tae_fast.classify.data.documents import Documents
 from tae_fast.classify.data.lists import Lists
@@ -43,7 +43,7 @@ class Printer:
             terminal = self.config.pluginmanager.get_plugin("terminalreporter")
             rehearsal = ": a rehearsal at tiny sizes" * self.config.getoption("--quick")
             terminal.write_sep("=", f"Table 6, and the claims of section 5.6{rehearsal}")
-            terminal.write_line(table6_tables.time_tables(table6.Figures(self.infos), parameters=True) + "\n")
+            terminal.write_line(tables.time_tables(grid.Figures(self.infos), parameters=True) + "\n")
             self.infos.clear()
 
 
@@ -55,7 +55,7 @@ def printer(pytestconfig):
 
 def pytest_generate_tests(metafunc):
     corpora = CORPORA if metafunc.config.getoption("--full") else ["CiteULike-t", REAL_TEXT]
-    cases = [(corpus, family, mode) for corpus in corpora for family in table6.FAMILIES for mode in ("train", "test")]
+    cases = [(corpus, family, mode) for corpus in corpora for family in grid.FAMILIES for mode in ("train", "test")]
     metafunc.parametrize("corpus, family, mode", cases)
 
 
@@ -80,18 +80,18 @@ def prepared(documents, labels):
 def networks(model, shape, device, sample):
     """The model's contenders by name. A TAE model's plain forms first show that they give the fused logits."""
     if not Settings(model=model).has_topics:
-        yield Settings(model=model).title, table6.network(model, "default", shape).to(device)
+        yield Settings(model=model).title, grid.network(model, "default", shape).to(device)
         return
-    for architecture in table6.ARCHITECTURES:
+    for architecture in grid.ARCHITECTURES:
         # The backend is named, so that it cannot hand over to a slower one.
-        fused = table6.network(model, architecture, shape, backends.AUTO_ORDER[device.type][0]).to(device).eval()
-        yield table6.contender(model, architecture, "fused"), fused
-        for scoring in table6_plain.scorings(fused.encoders[0].per_topic, device):
+        fused = grid.network(model, architecture, shape, backends.AUTO_ORDER[device.type][0]).to(device).eval()
+        yield grid.contender(model, architecture, "fused"), fused
+        for scoring in scorings(fused.encoders[0].per_topic, device):
             plain = deepcopy(fused, {id(fused.embedding): fused.embedding})
-            plain.encoders = nn.ModuleList(table6_plain.Plain(layer, scoring) for layer in plain.encoders)
+            plain.encoders = nn.ModuleList(Plain(layer, scoring) for layer in plain.encoders)
             with torch.compiler.set_stance("force_eager"):
                 torch.testing.assert_close(plain.features(sample), fused.features(sample), rtol=1e-3, atol=1e-3)
-            yield table6.contender(model, architecture, scoring.__name__), plain
+            yield grid.contender(model, architecture, scoring.__name__), plain
 
 
 def fastest(calls, device, rounds):
@@ -100,14 +100,14 @@ def fastest(calls, device, rounds):
     for _ in range(rounds):
         for name, call in calls.items():
             close = "," not in name or name.endswith("default, fused")  # the claims turn on a few percent here
-            if sum(times[name]) < (table6.CLOSE_SECONDS if close else table6.SECONDS):
+            if sum(times[name]) < (grid.CLOSE_SECONDS if close else grid.SECONDS):
                 times[name].append(measure.seconds(call, device))
     return {name: min(each) for name, each in times.items()}, {name: len(each) for name, each in times.items()}
 
 
 def test_table6(request, benchmark, printer, pytestconfig, device, corpus, family, mode):
     quick, dtype_name = pytestconfig.getoption("--quick"), pytestconfig.getoption("--dtype")
-    size, shape = (2, table6.Shape(16, 50)) if quick else (Settings.batch_size, CORPORA[corpus])
+    size, shape = (2, grid.Shape(16, 50)) if quick else (Settings.batch_size, CORPORA[corpus])
     dtype = getattr(torch, dtype_name)
     weight_dtype = torch.promote_types(dtype, torch.float32)  # the half types run under autocast
     torch.manual_seed(0)
@@ -130,13 +130,13 @@ def test_table6(request, benchmark, printer, pytestconfig, device, corpus, famil
                 optimizer.step()
 
     calls = {}
-    for model in table6.FAMILIES[family]:
+    for model in grid.FAMILIES[family]:
         for name, network in list(networks(model, shape, device, sample[0])):
             network.to(weight_dtype).train(mode == "train")
             call = partial(run, network, Recipe().optimizers(network, Settings()).each() if mode == "train" else [])
             call(batches if name.endswith("compiled") or device.type == "cuda" else [sample])  # the warm-up
             calls[name] = partial(call, batches)
-    rounds = 1 if quick else table6.ROUNDS[device.type]
+    rounds = 1 if quick else grid.ROUNDS[device.type]
     seconds, counts = benchmark.pedantic(fastest, (calls, device, rounds))
     lengths = [len(words) for each in documents for words in each]
     benchmark.extra_info.update(table="6", corpus=corpus, mode=mode, dtype=dtype_name, quick=quick, rounds=counts)

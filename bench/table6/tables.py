@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from table6 import ARCHITECTURES, CORPORA, FAMILIES, PAPERS, REAL_TEXT, VARIANTS, Figures, Variant, parameters
+from grid import ARCHITECTURES, CORPORA, FAMILIES, PAPERS, REAL_TEXT, VARIANTS, Figures, Variant, parameters
 from tae_fast.classify.settings import Settings
 
 MODELS = [model for family in FAMILIES.values() for model in family]

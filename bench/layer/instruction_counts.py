@@ -1,6 +1,6 @@
 """Counts what the Triton backend asks of an H100, from the compiler's output. It needs no GPU and times nothing.
 
-python bench/instruction_counts.py
+python bench/layer/instruction_counts.py
 """
 
 import importlib
@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 os.environ.pop("TRITON_INTERPRET", None)
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "tools"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "tools"))
 compiler = importlib.import_module("triton_compile")
 
 CASES = {

@@ -1,7 +1,7 @@
 """Turns saved benchmark results into the tables and figures of docs/benchmarks.md.
 
-pytest bench/test_encoder.py --benchmark-only --benchmark-json=results.json
-python bench/report.py results.json
+pytest bench/layer/test_encoder.py --benchmark-only --benchmark-json=results.json
+python bench/layer/report.py results.json
 
 A table whose benchmark is not among the results stays as it is.
 """
@@ -15,7 +15,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 Results = dict[str, dict[str, Any]]  # each benchmark's `extra_info`, by its name
 MODES = {"forward": "forward", "step": "training step"}
 FLOORS = ("nn.Linear", "bare products")
