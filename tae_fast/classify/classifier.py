@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple, overload
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from tae_fast.classify import devices, encoders, explain, forks, metrics
 from tae_fast.classify import evidence as reasons
@@ -22,7 +21,7 @@ from tae_fast.classify.data.parts import Part, in_parts
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.errors import SettingError, TextsCut
 from tae_fast.classify.metrics import Propensity
-from tae_fast.classify.networks.catalog import build
+from tae_fast.classify.networks import restoring
 from tae_fast.classify.networks.models import TAEClassifier
 from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.options import COUNT, POSITIVE
@@ -30,7 +29,7 @@ from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.storage import format as storage
 from tae_fast.classify.storage import writing
-from tae_fast.classify.storage.format import Description, Profile, Run
+from tae_fast.classify.storage.format import Description, Run
 
 Threshold = float | str  # a number, "auto" or "precision=P"
 TEXTS_AT_ONCE = 4096
@@ -49,15 +48,6 @@ class Explained(NamedTuple):
     evidence: list[list[reasons.Span]]  # for each label, the strongest first
 
 
-class _WithoutNoise(TorchFunctionMode):
-    """On the meta device `normal_` does nothing, but takes seconds to import torch's compiler first."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.normal_, torch.nn.init.normal_):
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **(kwargs or {}))
-
-
 @dataclass(eq=False, repr=False)
 class Classifier:
     """Gives texts their labels. Texts are a list, an array or a DataFrame's column; a missing one counts as empty."""
@@ -70,31 +60,22 @@ class Classifier:
     run: Run
     label_rule: str | None = None  # by which the training file's labels were split
     calibration: Calibration = field(default_factory=Calibration)
-    profiles: list[Profile] = field(default_factory=list)  # for `start_from`
-    training: bool = False  # whether its weights still change
     cuts: Cuts = field(default_factory=Cuts)  # of all the texts that it has been given
     _warned: bool = False
 
     @classmethod
     def restore(cls, model: Description, weights: Mapping[str, Tensor], backend: str = "auto") -> "Classifier":
         """Takes over the tensors of `weights`, the network's state dict."""
-        settings, labels = model.settings, len(model.label_counts)
-        if settings.encoder:
-            vocabulary, network = encoders.restore(settings, model.encoder or {}, labels, backend)
-        else:
-            vocabulary = Vocabulary(model.words, model.runs, settings.words, settings.max_length, model.rarities)
-            with torch.device("meta"), _WithoutNoise():
-                network = build(settings, len(vocabulary), labels, backend)
-        network.load_state_dict(weights, assign=True)
-        rest = model.label_counts, model.documents, model.run, model.label_rule, model.calibration, model.profiles
-        return cls(settings, vocabulary, network.eval(), *rest)
+        vocabulary, network = restoring.restore(model, weights, backend)
+        rest = model.label_counts, model.documents, model.run, model.label_rule, model.calibration
+        return cls(model.settings, vocabulary, network, *rest)
 
     def describe(self) -> Description:
         vocabulary = self.vocabulary
         encoder = encoders.describe(vocabulary, self.network) if self.settings.encoder else None
         labels = self.label_counts, self.documents, self.label_rule
         words = vocabulary.words, vocabulary.runs, vocabulary.rarities
-        return Description(self.settings, self.run, self.calibration, *labels, *words, encoder, self.profiles)
+        return Description(self.settings, self.run, self.calibration, *labels, *words, encoder)
 
     def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
         """Writes a model folder. One that holds a model is replaced only with `overwrite`."""
@@ -170,8 +151,6 @@ class Classifier:
         """For `count` texts, the scores and the columns of the `depth` likeliest labels: two of [count, depth]."""
         depth = min(depth, len(self.label_counts))
         scores, columns = np.empty((count, depth), np.float32), np.empty((count, depth), np.int64)
-        if count == 1 and not self.training:
-            self.network.head.prepare_search()
         for part in parts:
             if part.batch is None:
                 best, found = (each[:depth] for each in self.frequencies.sort(descending=True, stable=True))
@@ -187,6 +166,8 @@ class Classifier:
         self, texts: list[str], depth: int, least: float | None = None, again: bool = False
     ) -> list[Prediction]:
         """The `depth` likeliest labels of each text, and more wherever more may reach the score `least`."""
+        if len(texts) == 1:
+            self.network.head.prepare_search()
         scores, columns = self.rank(self.parts(texts) if again else self._counted_parts(texts), len(texts), depth)
         predictions = list(map(Prediction, self.names[columns].tolist(), scores.tolist()))
         if least is not None and depth < len(self.label_counts):

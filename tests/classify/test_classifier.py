@@ -41,7 +41,7 @@ def test_a_saved_model_loads_the_same_and_is_replaced_only_when_asked(model, tmp
     assert load(path, "cpu").evaluate(TEST.texts, TEST.labels) == model.evaluate(TEST.texts, TEST.labels)
     with pytest.raises(InputError, match="already holds a model; add overwrite"):
         model.save(path)
-    with pytest.raises(InputError, match="without the optimizer's state"):
+    with pytest.raises(InputError, match="has no optimizer's state"):
         fit(TRAIN.texts, TRAIN.labels, out=path, resume=True)
     loaded = load(path, "cpu")
     loaded.threshold = 0.25

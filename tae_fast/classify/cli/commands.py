@@ -111,7 +111,7 @@ def _train(options: Namespace, device: Any, enlist: Callable[[Any], int] | None 
             tests.append(_test_corpus(test_path, layout, corpus.rule, {**known, **corpus.label_set()}))
         return corpus
 
-    names = *OPTIONS, "vectors", "start_from", "out", "resume", "overwrite", "backend"
+    names = *OPTIONS, "vectors", "out", "resume", "overwrite", "backend"
     given = {name: getattr(options, name) for name in names if name in options}
     validation = options.validation and partial(read_corpus, options.validation, "test")
     classifier = fitting.train(documents, _layout(options), validation, device=device, enlist=enlist, **given)

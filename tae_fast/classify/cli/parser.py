@@ -50,7 +50,6 @@ def _add_train_options(train: ArgumentParser) -> None:
     existing.add_argument("--overwrite", action="store_true", help="replace the model in DIR once training has ended")
     train.add_argument("--validation", type=Path, metavar="FILE", help=f"to choose the epoch and threshold by: {test}")
     train.add_argument("--test", type=Path, metavar="FILE", help="to score the model on (default: DATA's test files)")
-    train.add_argument("--from", dest="start_from", type=Path, metavar="MODEL", help="add DATA to a copy of this model")
     train.add_argument("--vectors", type=Path, metavar="FILE", help="frozen word vectors: GloVe text, or its .gz")
 
     # A setting is absent from the result unless given, which is how the recipe and --resume know what to fill in.

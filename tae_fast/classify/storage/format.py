@@ -24,10 +24,19 @@ from tae_fast.classify.settings import Settings
 from tae_fast.products import prefer_huge_pages
 
 FORMAT = "tae_fast.classify"
-VERSION = 3
+VERSION = 4
 MANIFEST = "model.json"
 NEXT = "next.json"  # the manifest of a run that is not yet the folder's model
 TENSORS = re.compile(r"(weights|resume)-[0-9a-f]{16}\.safetensors")
+
+
+def _from_version_3(old: dict[str, Any]) -> dict[str, Any]:
+    """A run with a "rehearsal" added documents to another model. It predicts as any other, but cannot be resumed."""
+    run = dict(old.get("run", {}))
+    rehearsal = run.pop("rehearsal", None)
+    return {"run": run, "resume": None if rehearsal else old.get("resume")}
+
+
 # For each old version, what makes its manifest one of the next. New settings need nothing: their defaults are the old.
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
     1: lambda old: {"settings": {**old["settings"], "words": "version-1"}, "threshold": None, "runs": []},
@@ -35,9 +44,9 @@ MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
         "calibration": list(Calibration.curve),
         "precisions": [],
         "rarities": [],
-        "profiles": [],
         "label_rule": None,
     },
+    3: _from_version_3,
 }
 
 Manifest = dict[str, Any]
@@ -54,7 +63,6 @@ class Run:
     history: list[dict[str, float]] = field(default_factory=list)  # for each epoch: steps, loss, validation scores
     validation: str | None = None  # a digest of the user's validation documents; None where some are held out
     margin: float = 0.0  # scores within this of the highest count as its equals
-    rehearsal: str | None = None  # with `start_from`: a digest of the made-up texts that stand for the old ones
 
     def last_within(self, margin: float) -> int:
         """The last epoch, counted from 1, whose validation nDCG@5 is at most `margin` below the highest."""
@@ -64,15 +72,6 @@ class Run:
     @property
     def best_epoch(self) -> int:
         return self.last_within(self.margin)
-
-
-class Profile(NamedTuple):
-    """Of a group of like training documents."""
-
-    documents: int
-    length: int  # their mean count of distinct words
-    words: list[int]  # places in the vocabulary
-    percents: list[int]  # of the documents that have each
 
 
 class Description(NamedTuple):
@@ -88,7 +87,6 @@ class Description(NamedTuple):
     runs: list[str]
     rarities: list[float]
     encoder: dict[str, Any] | None
-    profiles: list[Profile]
 
 
 def to_manifest(model: Description, weights: str, resume: str | None) -> Manifest:
@@ -109,7 +107,6 @@ def to_manifest(model: Description, weights: str, resume: str | None) -> Manifes
         "words": model.words,
         "runs": model.runs,
         "rarities": model.rarities,
-        "profiles": model.profiles,
         **({"encoder": model.encoder} if model.encoder else {}),
     }
 
@@ -150,7 +147,6 @@ def from_manifest(manifest: Manifest) -> Description:
         names(manifest, "runs"),
         manifest["rarities"],
         manifest.get("encoder"),
-        [Profile(*each) for each in manifest["profiles"]],
     )
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.parts import Part
+from tae_fast.classify.networks.head import LabelHead
 from tae_fast.classify.scoring.calibration import Calibration
-from tae_fast.classify.training.profiles import imitate
 from tae_fast.classify.training.thresholds import fit_curve, fit_temperature, tune
 
-PROBES, DEPTH = 300, 8  # made-up texts, and the highest logits of each, by which a drift is measured
+DEPTH = 8  # A drift of the logits is measured on so many of each text's highest.
 
 
 @torch.no_grad()
@@ -24,7 +24,7 @@ def _highest(classifier: Classifier, parts: list[Part], depth: int) -> list[tupl
     return [(part, logits.cpu(), columns.cpu()) for part, logits, columns in found]
 
 
-def calibrate(classifier: Classifier, parts: list[Part], truth: list[list[str]]) -> None:
+def calibrate(classifier: Classifier, parts: list[Part], truth: list[list[str]]) -> Calibration:
     """No document is taken to pass more than twice as many labels as any has, or 32."""
     depth = max(32, 2 * max(map(len, truth)))
 
@@ -42,18 +42,18 @@ def calibrate(classifier: Classifier, parts: list[Part], truth: list[list[str]])
     scores, columns = classifier.rank(parts, len(truth), depth)
     curve = classifier.calibration.curve
     classifier.calibration = tune(curve, scores, hits(np.arange(len(truth)), columns), sum(map(len, truth)))
+    return classifier.calibration
 
 
 @contextmanager
-def level_kept(classifier: Classifier) -> Iterator[None]:
-    """More training moves the logits of all unseen texts alike, which would outdate the calibration. No unseen text is
-    left to fit it again, so the head is scaled and shifted until made-up texts have their old mean and spread."""
-    words, profiles = classifier.vocabulary.words, classifier.profiles
-    parts = list(classifier.parts(imitate(profiles, words, PROBES, np.random.default_rng(0)) if profiles else []))
+def level_kept(classifier: Classifier, head: LabelHead, texts: list[str]) -> Iterator[None]:
+    """More training moves the logits of all texts alike, which would outdate the calibration. No unseen text is left to
+    fit it again, so `head`, the classifier's, is scaled and shifted until `texts` have their old mean and spread."""
+    parts = list(classifier.parts(texts))
     before = [logits for _, logits, _ in _highest(classifier, parts, DEPTH)]
     yield
     if before:
         old, new = torch.cat(before), torch.cat([logits for _, logits, _ in _highest(classifier, parts, DEPTH)])
         scale = float(((old.std(correction=0) + 1e-3) / (new.std(correction=0) + 1e-3)).clamp(0.5, 2))
-        classifier.network.head.weight.data.mul_(scale)
-        classifier.network.head.bias.data.mul_(scale).add_(float(old.mean() - scale * new.mean()))
+        head.weight.data.mul_(scale)
+        head.bias.data.mul_(scale).add_(float(old.mean() - scale * new.mean()))

@@ -85,7 +85,7 @@ class Replica(Learner):
     """Gradients are averaged over the ranks, so each rank's loss is scaled up by their number."""
 
     def __init__(self, trainer: Trainer) -> None:
-        settings, network = trainer.classifier.settings, trainer.network
+        settings, network = trainer.settings, trainer.network
         super().__init__(network, settings.precision)
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.first = self.rank == 0

@@ -12,17 +12,18 @@ from typing import Any
 import torch
 
 from tae_fast.classify import devices
-from tae_fast.classify.classifier import Classifier, load
+from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data import vectors as vector_files
 from tae_fast.classify.data.corpus import Corpus, as_corpus
 from tae_fast.classify.data.layout import Layout
+from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.errors import InputError, Resumable, SettingError
+from tae_fast.classify.networks import restoring
 from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import checked
 from tae_fast.classify.storage import format as storage
 from tae_fast.classify.storage import writing
 from tae_fast.classify.storage.writing import Writer
-from tae_fast.classify.training import continuing
 from tae_fast.classify.training.loop import Trainer
 from tae_fast.classify.training.progress import Say, to_standard_error
 from tae_fast.classify.training.starting import start
@@ -40,7 +41,6 @@ class Job:
     validation: Corpus | None
     settings: Mapping[str, Any]  # only those that were given
     vectors: Path | None
-    origin: Classifier | None  # the model to start from
     device: torch.device
     backend: str
     say: Say
@@ -48,30 +48,26 @@ class Job:
 
 def _start(job: Job, writer: Writer | None) -> Trainer:
     corpus, validation = job.corpus.without_blanks(), job.validation
-    if job.origin:
-        trainer = continuing.start_from(job.origin, job.settings, corpus, validation, job.backend, job.device)
-    else:
-        corpus.require_contrast("the training set")
-        trainer = start(job.settings, corpus, validation, job.vectors, job.backend, job.device)
+    corpus.require_contrast("the training set")
+    trainer = start(job.settings, corpus, validation, job.vectors, job.backend, job.device)
     if writer:
         vectors = job.vectors and str(job.vectors.absolute())
         plan = {"settings": job.settings, "vectors": vectors, "validation": bool(validation)}
-        writer.begin({**plan, "start_from": bool(job.origin)})
+        writer.begin(plan)
     return trainer
 
 
 def _planned(job: Job, plan: storage.Manifest, path: Path) -> Job:
     """For a run that stopped in its first epoch. Nothing is learned yet, so an option may still change."""
-    for name, given in ("validation", job.validation), ("start_from", job.origin):
-        if plan.get(name) and not given:
-            raise SettingError(f"cannot resume {path.parent}: it began with {{}}; give that again", name)
+    if plan.get("validation") and not job.validation:
+        raise SettingError(f"cannot resume {path.parent}: it began with {{}}; give that again", "validation")
     with storage.blaming(path):
         settings = {**checked(plan.get("settings", {})), **job.settings}
         vectors = job.vectors or (Path(plan["vectors"]) if plan.get("vectors") else None)
     return replace(job, settings=settings, vectors=vectors)
 
 
-def _same_corpus(job: Job, stored: Classifier, refusal: str) -> Corpus:
+def _same_corpus(job: Job, stored: storage.Description, vocabulary: Vocabulary, refusal: str) -> Corpus:
     """Refuses any change but in when to stop. An option that is left out keeps its stored value."""
     settings, run = stored.settings, stored.run
     for name, value in job.settings.items():
@@ -86,7 +82,7 @@ def _same_corpus(job: Job, stored: Classifier, refusal: str) -> Corpus:
     if job.vectors and not run.vectors:
         raise SettingError(f"{refusal}: it was trained without {{}}", "vectors")
     if job.vectors:
-        found = vector_files.read_vectors(job.vectors, stored.vocabulary.tokens, settings.words)
+        found = vector_files.read_vectors(job.vectors, vocabulary.tokens, settings.words)
         if vector_files.digest(found) != run.vectors:
             raise InputError(f"{refusal}: it was trained with other vectors than those in {job.vectors}")
     for rows in filter(None, (job.corpus, job.corpus.unmerged)):  # older releases merged no rows, or kept blank ones
@@ -114,69 +110,66 @@ def _resume(job: Job, writer: Writer) -> Trainer:
         job.say("starting the first epoch again")
         return _start(_planned(job, manifest["plan"], path), writer)
     if not manifest.get("resume"):
-        raise InputError(f"{refusal}: it was saved from Python, without the optimizer's state")
+        raise InputError(f"{refusal}: it was saved from Python or made by --from, and has no optimizer's state")
     if not (writer.path / str(manifest["resume"])).exists():
         raise InputError(f"{refusal}: its file {manifest['resume']}, with the optimizer's state, is missing")
     with storage.blaming(path):
+        stored = storage.from_manifest(manifest)
         weights = storage.read_tensors(writer.path, manifest, "weights")
-        classifier = Classifier.restore(storage.from_manifest(manifest), weights, job.backend)
-    corpus, settings = _same_corpus(job, classifier, refusal), classifier.settings
+        vocabulary, network = restoring.restore(stored, weights, job.backend)
+    corpus, settings = _same_corpus(job, stored, vocabulary, refusal), stored.settings
     longer = job.settings.get("epochs", settings.epochs) != settings.epochs  # it is to have exactly so many
-    classifier.settings = replace(settings, **{"patience": 0 if longer else settings.patience, **job.settings})
-    rehearsal = continuing.rehearsal(job.origin, len(corpus.texts), settings) if job.origin else None
-    if (rehearsal and rehearsal.corpus.digest()) != classifier.run.rehearsal:
-        how = "without {}" if not classifier.run.rehearsal else "{} another model" if rehearsal else "with {}"
-        raise SettingError(f"{refusal}: it was trained {how}", "start_from")
-    classifier.calibration, classifier.profiles = Calibration(), []  # the finish makes them again
-    classifier.network.to(job.device)
+    settings = replace(settings, **{"patience": 0 if longer else settings.patience, **job.settings})
+    description = stored._replace(settings=settings, calibration=Calibration())  # The finish calibrates again.
+    network.to(job.device)
     with storage.blaming(path):
-        trainer = Trainer(classifier, corpus, job.validation, rehearsal=rehearsal)
+        trainer = Trainer(description, vocabulary, network, corpus, job.validation)
         trainer.restore(storage.read_tensors(writer.path, manifest, "resume"))
-    job.say(f"resuming after epoch {len(classifier.run.history)}")
+    job.say(f"resuming after epoch {len(stored.run.history)}")
     return trainer
 
 
 def _announce(trainer: Trainer, say: Say) -> None:
-    classifier, settings, run = trainer.classifier, trainer.classifier.settings, trainer.run
+    settings, run = trainer.settings, trainer.run
     with_vectors = f"{run.words_with_vectors:,} with vectors" if run.vectors else "vectors learned"
-    words = f"{len(classifier.vocabulary.words):,} words ({with_vectors})"
+    words = f"{len(trainer.vocabulary.words):,} words ({with_vectors})"
     if settings.encoder:
         words = f"{settings.encoder} ({'frozen' if settings.freeze_encoder else 'fine-tuned'})"
     head = f" with the {settings.head} head" if settings.has_topics else ""
     say(
-        f"{settings.title}{head} on {classifier.device}: {trainer.given - len(trainer.held_out):,} documents and "
-        f"{len(trainer.validation.texts):,} for validation, {len(classifier.label_counts):,} labels"
+        f"{settings.title}{head} on {trainer.device}: {len(trainer.training):,} documents and "
+        f"{len(trainer.validation.texts):,} for validation, {len(trainer.description.label_counts):,} labels"
         f"{' (one for each text)' * settings.single_label}, {words}"
     )
     if trainer.cuts.cut:
-        say(trainer.cuts.report(classifier.vocabulary))
+        say(trainer.cuts.report(trainer.vocabulary))
 
 
 def _run(trainer: Trainer, writer: Writer | None, say: Say | None) -> Classifier:
-    classifier, run, tell = trainer.classifier, trainer.run, say or _silently
-    interval, saved = sum(weight.nbytes for weight in classifier.network.parameters()) / SAVING_RATE, -float("inf")
+    run, tell = trainer.run, say or _silently
+    interval, saved = sum(weight.nbytes for weight in trainer.model.parameters()) / SAVING_RATE, -float("inf")
     while not trainer.finished:
         epoch = trainer.epoch(say)
         if writer and not trainer.finished and time.monotonic() - saved >= interval:
-            writer.add("weights", classifier.network.state_dict() | trainer.best)
+            writer.add("weights", trainer.model.state_dict() | trainer.best)
             writer.add("resume", trainer.state())
-            writer.record(classifier.describe())
+            writer.record(trainer.description)
             saved = time.monotonic()
         tell(
-            f"epoch {len(run.history)}/{classifier.settings.epochs}: loss {epoch['loss']:.5f}, "
+            f"epoch {len(run.history)}/{trainer.settings.epochs}: loss {epoch['loss']:.5f}, "
             f"validation P@5 {100 * epoch['P@5']:.2f}, nDCG@5 {100 * epoch['nDCG@5']:.2f}"
         )
-    if len(run.history) < classifier.settings.epochs:
-        tell(f"stopped early, after {classifier.settings.patience} epochs without a better one")
+    if len(run.history) < trainer.settings.epochs:
+        tell(f"stopped early, after {trainer.settings.patience} epochs without a better one")
     if writer:
         writer.add("resume", trainer.state())
     trainer.finish(say)
     if writer:
-        writer.add("weights", classifier.network.state_dict())
-        writer.finish(classifier.describe())
+        writer.add("weights", trainer.model.state_dict())
+        writer.finish(trainer.description)
     learned = f", which then learned the {len(trainer.held_out):,} held-out documents" * trainer.learns_held_out
     tell(f"{f'{writer.path} holds' if writer else 'kept'} the model of epoch {run.best_epoch}{learned}")
-    return classifier
+    return trainer.classifier()
 
 
 def _silently(message: str) -> None:
@@ -198,7 +191,6 @@ def train(
     validation: Source | None = None,
     *,
     vectors: FilePath | None = None,
-    start_from: FilePath | Classifier | None = None,
     out: FilePath | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -218,29 +210,19 @@ def train(
         raise SettingError("{} cannot go with {}, whose file sets the width", "embedding_dim", "vectors")
     if validation and "validation_size" in settings:
         raise SettingError("{} cannot go with {}, since nothing is held out then", "validation_size", "validation")
-    if vectors and start_from is not None:
-        raise SettingError("{} cannot go with {}, whose model keeps its vectors", "vectors", "start_from")
-    if isinstance(start_from, str | PathLike):
-        if path and path.resolve().is_relative_to(Path(start_from).resolve()):
-            raise SettingError("{} must lie outside the folder of {}, which stays as it is", "out", "start_from")
-        start_from = load(start_from, "cpu", backend)
     known, rule = _stored_labels(path) if resume and path else ([], None)
-    if start_from and not known:
-        known, rule = start_from.labels, start_from.label_rule
     corpus, checking = documents(replace(layout, stored_rule=rule), dict.fromkeys(known)), None
     if validation:
         labels = dict.fromkeys(known) | corpus.label_set()
         checking = validation(replace(layout, stored_rule=corpus.rule), labels).without_blanks()
         checking.require_known(labels, "the validation set")
     say = to_standard_error if progress else None
-    job = Job(
-        corpus, checking, settings, Path(vectors) if vectors else None, start_from, place, backend, say or _silently
-    )
+    job = Job(corpus, checking, settings, Path(vectors) if vectors else None, place, backend, say or _silently)
     with writing.claim(path, resume or overwrite) if path else nullcontext() as writer, devices.repeatable(place):
         trainer = _resume(job, writer) if resume and writer else _start(job, writer)
         try:
             if enlist:
-                job.say(f"{enlist(trainer)} ranks share each batch of {trainer.classifier.settings.batch_size}")
+                job.say(f"{enlist(trainer)} ranks share each batch of {trainer.settings.batch_size}")
             _announce(trainer, job.say)
             return _run(trainer, writer, say)
         except KeyboardInterrupt as interrupt:
@@ -260,7 +242,6 @@ def fit(
     keep_label_case: bool = False,
     vectors: FilePath | None = None,
     encoder: FilePath | None = None,
-    start_from: FilePath | Classifier | None = None,
     out: FilePath | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -273,9 +254,8 @@ def fit(
 
     Each item of `labels` is a list of labels, one label, or a string such as "sport|weather". `validation` is a pair
     `(texts, labels)` by which the epoch and the scores are tuned; without it, a share of the documents is held out.
-    `encoder` is the name or folder of a Hugging Face encoder to put TAE on. `start_from` is a classifier or a model
-    folder, to which these documents are added in a copy. With `out`, the run is saved to that folder as it goes. The
-    other keywords are the options of `tae-fast train`, such as `recipe`, `model` and `batch_size`.
+    `encoder` is the name or folder of a Hugging Face encoder to put TAE on. With `out`, the run is saved to that
+    folder as it goes. The other keywords are the options of `tae-fast train`, such as `recipe` and `batch_size`.
     """
     if validation is not None and (not isinstance(validation, tuple | list) or len(validation) != 2):
         raise TypeError("validation must be a pair (texts, labels)")
@@ -286,7 +266,6 @@ def fit(
         partial(as_corpus, *validation) if validation else None,
         vectors=vectors,
         encoder=fspath(encoder) if isinstance(encoder, PathLike) else encoder,
-        start_from=start_from,
         out=out,
         resume=resume,
         overwrite=overwrite,

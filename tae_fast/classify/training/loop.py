@@ -15,20 +15,23 @@ from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.data.documents import Documents, Texts
 from tae_fast.classify.data.lists import Lists
+from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.errors import InputError, SettingError
 from tae_fast.classify.metrics import CUTOFFS, Propensity, measure
 from tae_fast.classify.networks.head import Targets
+from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.networks.pretrained import Memory, PretrainedTAE
 from tae_fast.classify.settings import Settings
+from tae_fast.classify.storage.format import Description
 from tae_fast.classify.training import recipes
 from tae_fast.classify.training.calibrating import calibrate, level_kept
 from tae_fast.classify.training.learner import Learner
 from tae_fast.classify.training.optimizers import RowAdagrad
-from tae_fast.classify.training.profiles import Rehearsal, summarize
 from tae_fast.classify.training.progress import Say, shown
 from tae_fast.classify.training.shortlist import Shortlists
 
 SORTED_AT_ONCE = 16  # batches, where documents of like lengths go together
+PROBES = 300  # The level of the logits is measured on so many training texts.
 RECENCY = 3  # snapshot n weighs in the average about as n ** (RECENCY - 1)
 TIES = 20  # epochs in which a tie counts as progress: a few documents are soon all right, while the scores still grow
 DIVERGED = 10.0  # times the loss of knowing nothing. A rate that is merely high overshoots by less, and recovers.
@@ -48,30 +51,33 @@ def divide(count: int, settings: Settings, hold_out: bool) -> tuple[np.ndarray, 
     return order[held:], order[:held]
 
 
-class Trainer:
-    """Trains a classifier that is already on its device, an epoch at a time, and then finishes it.
+def label_frequencies(description: Description) -> Tensor:
+    """[labels]: the share of the training documents that have each."""
+    return torch.tensor(list(description.label_counts.values())) / description.documents
 
-    The optimizers change `self.network`. Where the recipe averages, that is a copy, and the classifier holds its moving
-    average, which does what a falling rate does and needs no fixed end.
+
+class Trainer:
+    """Trains a network that is already on its device, an epoch at a time, and then finishes it.
+
+    The optimizers change `self.network`. What is validated and saved is `self.model`. Where the recipe averages, that
+    is a moving average of the network, which does what a falling rate does and needs no fixed end. Otherwise the two
+    are one object.
     """
 
     def __init__(
         self,
-        classifier: Classifier,
+        description: Description,
+        vocabulary: Vocabulary,
+        model: WordNetwork,
         corpus: Corpus,
         validation: Corpus | None = None,
         texts: Texts | None = None,
-        rehearsal: Rehearsal | None = None,
     ) -> None:
         """`texts` are those of `corpus`, if they are already split."""
-        self.classifier, self.run, self.network = classifier, classifier.run, classifier.network
-        settings = classifier.settings
-        self.recipe, classifier.training = recipes.BY_NAME[settings.recipe], True
+        self.description, self.vocabulary, self.model, self.network = description, vocabulary, model, model
+        self.settings, self.run = settings, _ = description.settings, description.run
+        self.recipe = recipes.BY_NAME[settings.recipe]
         self.network.eval().embedding.requires_grad_(not (self.run.vectors or settings.encoder))
-        if rehearsal:
-            parts = self.network.parts()
-            for weight in {*parts.prior, *parts.rest} - {self.network.head.bias}:
-                weight.requires_grad_(False)
         if self.recipe.averages:
             frozen = {id(weight): weight for weight in self.network.parameters() if not weight.requires_grad}
             self.network = copy.deepcopy(self.network, frozen)
@@ -86,27 +92,34 @@ class Trainer:
         self.validation = validation or Corpus(
             [corpus.texts[i] for i in held_out], [corpus.labels[i] for i in held_out]
         )
-        self.validation_parts = list(classifier.parts(self.validation.texts))
+        self.validation_parts = list(self.classifier().parts(self.validation.texts))
         if not self.run.history:
             self.run.margin = self.recipe.margin(len(self.validation.texts))
-        self.given, self.rehearsal = len(corpus.texts), rehearsal
-        if rehearsal:
-            self.training = np.concatenate([self.training, len(corpus.texts) + np.arange(len(rehearsal.corpus.texts))])
-            corpus = Corpus(corpus.texts + rehearsal.corpus.texts, corpus.labels + rehearsal.corpus.labels)
-        texts = texts or Texts.read(corpus.texts, classifier.vocabulary)
+        self.probes = [corpus.texts[i] for i in self.training[:PROBES].tolist()] * settings.damp_repeats
+        texts = texts or Texts.read(corpus.texts, vocabulary)
         if settings.word_drop:
             draws = np.random.default_rng(settings.seed).random(len(texts.tokens.values))
             texts = replace(texts, tokens=texts.tokens.where(draws >= settings.word_drop))
-        self.documents, self.cuts = Documents.of(texts, classifier.vocabulary, settings), texts.cuts
-        self.labels = Lists.number(corpus.labels, classifier.label_counts)[0]
+        self.documents, self.cuts = Documents.of(texts, vocabulary, settings), texts.cuts
+        self.labels = Lists.number(corpus.labels, description.label_counts)[0]
         self.steps_per_epoch = math.ceil(len(self.training) / settings.batch_size)
         head, self.shortlists = self.network.head, None
         if 0 < settings.shortlist < head.out_features:
-            self.shortlists = Shortlists(classifier.frequencies.numpy(), settings.shortlist, head.groups)
+            self.shortlists = Shortlists(label_frequencies(description).numpy(), settings.shortlist, head.groups)
+
+    def classifier(self) -> Classifier:
+        """The model as a classifier. It shares the model's weights, and so follows further training."""
+        about = self.description
+        rest = about.label_counts, about.documents, about.run, about.label_rule, about.calibration
+        return Classifier(about.settings, self.vocabulary, self.model, *rest)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.head.weight.device
 
     @property
     def finished(self) -> bool:
-        settings, done = self.classifier.settings, len(self.run.history)
+        settings, done = self.settings, len(self.run.history)
         if done >= settings.epochs or not (done and settings.patience):
             return done >= settings.epochs
         improved = 1 + int(np.argmax([epoch["nDCG@5"] for epoch in self.run.history]))
@@ -114,8 +127,8 @@ class Trainer:
 
     def shuffle(self, documents: np.ndarray) -> list[np.ndarray]:
         """These documents in batches."""
-        size, order = self.classifier.settings.batch_size, documents[torch.randperm(len(documents)).numpy()]
-        if not self.classifier.settings.reads_order:
+        size, order = self.settings.batch_size, documents[torch.randperm(len(documents)).numpy()]
+        if not self.settings.reads_order:
             return np.split(order, range(size, len(order), size))
         lengths = self.documents.tokens.lengths[order]
         order = order[np.lexsort((lengths, np.arange(len(order)) // (SORTED_AT_ONCE * size)))]
@@ -124,35 +137,31 @@ class Trainer:
 
     def update(self, chosen: np.ndarray) -> Tensor:
         """A step on these documents. Returns the mean loss of a document's label."""
-        classifier, settings, head = self.classifier, self.classifier.settings, self.network.head
+        settings, head = self.settings, self.network.head
         mine = self.learner.share(chosen)
-        labels, pairs = self.labels[mine], len(chosen) * len(classifier.label_counts)
+        labels, pairs = self.labels[mine], len(chosen) * len(self.description.label_counts)
         targets = Targets(torch.from_numpy(labels.owners), torch.from_numpy(labels.values).long())
         floor = settings.gradient_floor if head.weight.is_cpu else 0.0  # a GPU multiplies faster than it picks
         if floor and self.shortlists:
             targets = self.shortlists.draw(targets, len(mine))
         scale = self.recipe.loss_scale(pairs)
         loss = self.learner.learn(self.documents.batch(mine), targets, scale, floor)
-        if self.rehearsal and head.bias.grad is not None:
-            head.bias.grad[: self.rehearsal.labels] = 0
         for optimizer in self.optimizers.each():
             optimizer.step()
         return loss / (scale * pairs)
 
     def _weights(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each weight that training changes: its name, the classifier's, and the optimizers'. They may be the same."""
+        """Each weight that training changes: its name, the model's, and the optimizers'. They may be the same."""
         own = self.network.state_dict(keep_vars=True)
-        for name, weight in self.classifier.network.state_dict(keep_vars=True).items():
+        for name, weight in self.model.state_dict(keep_vars=True).items():
             if weight.requires_grad or not isinstance(weight, nn.Parameter):
                 yield name, weight.data, own[name].data
 
     def _steps(self, batches: list[np.ndarray], snapshots: int, earlier: int, epochs: float) -> Iterator[Tensor]:
         """Updates that amount to so many `epochs`, yielding each loss. The average has had `earlier` snapshots."""
         self.network.train()
-        if self.rehearsal:  # every old label would shift with the features' mean
-            self.network.get_submodule("normalize").eval()
         self.learner.reseed()
-        decay, words = self.classifier.settings.word_decay * epochs, self.optimizers.words
+        decay, words = self.settings.word_decay * epochs, self.optimizers.words
         for number, chosen in enumerate(batches):
             loss, taken = self.update(chosen), number * snapshots // len(batches)
             if (number + 1) * snapshots // len(batches) > taken:
@@ -165,16 +174,16 @@ class Trainer:
 
     def steps(self) -> Iterator[Tensor]:
         """The next epoch's updates, yielding each loss."""
-        settings, done = self.classifier.settings, len(self.run.history)
-        seed(settings, done + 1, self.classifier.device)
+        settings, done = self.settings, len(self.run.history)
+        seed(settings, done + 1, self.device)
         snapshots = min(settings.snapshots, self.steps_per_epoch)
         return self._steps(self.shuffle(self.training), snapshots, done * snapshots, 1)
 
     def _remember_states(self, say: Say | None) -> None:
         """A frozen encoder encodes each text once. The batches are fixed, so a resumed run rounds as the first did."""
-        network, size = self.network, self.classifier.settings.batch_size
+        network, size = self.network, self.settings.batch_size
         if isinstance(network, PretrainedTAE) and network.backbone.frozen and network.memory is None:
-            network.memory = self.classifier.network.memory = memory = Memory()  # type: ignore[assignment]
+            network.memory = self.model.memory = memory = Memory()  # type: ignore[assignment]
             order = self.training[self.documents.tokens.lengths[self.training].argsort(kind="stable")]
             batches = (self.documents.batch(chosen) for chosen in np.split(order, range(size, len(order), size)))
             total = self.steps_per_epoch + len(self.validation_parts)
@@ -188,7 +197,7 @@ class Trainer:
         losses = torch.stack(list(shown(steps, title, total, say)))
         loss, first = self.learner.whole(torch.stack([losses.mean(), losses[0]]))
         self._round_tables()
-        chances = self.classifier.frequencies.clamp(max=1 - 1 / (self.classifier.documents + 1))
+        chances = label_frequencies(self.description).clamp(max=1 - 1 / (self.description.documents + 1))
         ignorant = (torch.special.entr(chances) + torch.special.entr(1 - chances)).mean().item()
         sums = torch.stack([weight.sum().float() for _, weight, _ in self._weights()])
         limit = max(DIVERGED * ignorant, 2 * (self.run.history[0]["loss"] if self.run.history else first))
@@ -197,13 +206,13 @@ class Trainer:
         return loss
 
     def _round_tables(self) -> None:
-        parts = self.classifier.network.parts()
-        for table in parts.words + parts.labels if self.classifier.settings.half_tables else ():
+        parts = self.model.parts()
+        for table in parts.words + parts.labels if self.settings.half_tables else ():
             for rows in table.data.split(4096):
                 rows.copy_(rows.half())
 
     def validate(self) -> dict[str, float]:
-        classifier, truth = self.classifier, self.validation.labels
+        classifier, truth = self.classifier(), self.validation.labels
         _, columns = classifier.rank(self.validation_parts, len(truth), max(CUTOFFS))
         rankings = classifier.names[columns].tolist()
         return measure(truth, rankings, Propensity(classifier.label_counts, classifier.documents))
@@ -211,7 +220,7 @@ class Trainer:
     def epoch(self, say: Say | None = None) -> dict[str, float]:
         """Trains and validates, and adds the result to the run's history."""
         number = len(self.run.history) + 1
-        title = f"epoch {number}/{self.classifier.settings.epochs}"
+        title = f"epoch {number}/{self.settings.epochs}"
         loss = self._learn(self.steps(), title, self.steps_per_epoch, say, f"in epoch {number}")
         self.run.history.append(
             {"steps": number * self.steps_per_epoch, "loss": loss, **self.learner.agree(self.validate)}
@@ -230,12 +239,12 @@ class Trainer:
         A few steps at the whole rate would bring back the noise that averaging took out. That is worth it only as far
         as the held-out documents are a large share.
         """
-        settings, held_out = self.classifier.settings, self.held_out
+        settings, held_out = self.settings, self.held_out
         for _, average, weight in self._weights():
             weight.copy_(average)
         for optimizer in self.optimizers.each():
             optimizer.slow_down(min(max(1, len(self.training) / (5 * len(held_out))), 4))
-        seed(settings, 1 << 32, self.classifier.device)
+        seed(settings, 1 << 32, self.device)
         others = self.training[torch.randperm(len(self.training)).numpy()]
         others = np.resize(others, (settings.final_passes, len(held_out)))
         batches = [batch for each in others for batch in self.shuffle(np.concatenate([held_out, each]))]
@@ -245,36 +254,23 @@ class Trainer:
 
     @property
     def learns_held_out(self) -> bool:
-        return bool(self.classifier.settings.final_passes and len(self.held_out))
+        return bool(self.settings.final_passes and len(self.held_out))
 
-    @property
-    def _outgrows_best(self) -> bool:
-        """Whether `finish` changes the weights."""
-        return self.learns_held_out or bool(self.rehearsal)
-
-    def finish(self, say: Say | None = None) -> Classifier:
+    def finish(self, say: Say | None = None) -> None:
         """Goes back to the best epoch, calibrates it on documents that it has not seen, and only then learns those."""
         for name, weight, _ in self._weights():
             weight.copy_(self.best[name])
         self._remember_states(say)
-        if self.rehearsal and self.rehearsal.calibration:
-            self.classifier.calibration = self.rehearsal.calibration
-        elif self.learner.first:
-            calibrate(self.classifier, self.validation_parts, self.validation.labels)
-        if self.classifier.settings.damp_repeats:
-            inherited = self.rehearsal.profiles if self.rehearsal else []
-            self.classifier.profiles = inherited + summarize(self.documents, self.labels, self.given)
+        if self.learner.first:
+            calibration = calibrate(self.classifier(), self.validation_parts, self.validation.labels)
+            self.description = self.description._replace(calibration=calibration)
         if self.learns_held_out:
-            with level_kept(self.classifier):
+            with level_kept(self.classifier(), self.model.head, self.probes):
                 self._learn_held_out(say)
             self._round_tables()
-        if self.rehearsal:
-            self.rehearsal.restrain(self.classifier)
-        self.classifier.training = False
-        self.classifier.network.__dict__.pop("memory", None)
-        for weight in self.classifier.network.parameters():
+        self.model.__dict__.pop("memory", None)
+        for weight in self.model.parameters():
             weight.__dict__.pop("inbox", None)
-        return self.classifier
 
     def _optimizer_states(self) -> Iterator[tuple[str, Tensor]]:
         names = {weight: name for name, weight in self.network.named_parameters()}
@@ -287,19 +283,19 @@ class Trainer:
         state, last_is_best = dict(self._optimizer_states()), self.run.best_epoch == len(self.run.history)
         for name, average, weight in self._weights():
             state[f"{name}/weight"] = weight
-            if self._outgrows_best:
+            if self.learns_held_out:
                 state[f"{name}/best"] = self.best[name]
             if self.recipe.averages and not last_is_best:
                 state[f"{name}/average"] = average
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Into a trainer whose classifier has the folder's weights."""
+        """Into a trainer whose model has the folder's weights."""
         for name, value in self._optimizer_states():
             value.copy_(state.get(name, value))  # a weight that never had a gradient may have no state
         last_is_best = self.run.best_epoch == len(self.run.history)
         for name, average, weight in self._weights():
-            self.best[name] = state[f"{name}/best"] if self._outgrows_best else average.to("cpu", copy=True)
+            self.best[name] = state[f"{name}/best"] if self.learns_held_out else average.to("cpu", copy=True)
             if self.recipe.averages:
                 average.copy_(self.best[name] if last_is_best else state[f"{name}/average"])
             weight.copy_(state[f"{name}/weight"])

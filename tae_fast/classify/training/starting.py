@@ -1,4 +1,4 @@
-"""A new run's classifier: its settings, vocabulary and first weights."""
+"""A new run's trainer: its settings, vocabulary and first weights."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from tae_fast.classify import encoders
-from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data import vectors
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.data.documents import Texts
@@ -19,11 +18,12 @@ from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import Vocabulary, count_runs
 from tae_fast.classify.errors import InputError, SettingError
 from tae_fast.classify.networks.catalog import build
+from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import RECIPES, Settings
-from tae_fast.classify.storage.format import Run
+from tae_fast.classify.storage.format import Description, Run
 from tae_fast.classify.training import recipes
 from tae_fast.classify.training.keywords import keyword_f1
-from tae_fast.classify.training.loop import Trainer, divide, seed
+from tae_fast.classify.training.loop import Trainer, divide, label_frequencies, seed
 
 FOR_TOPICS = "head", "topics", "per_topic", "gate", "attention_dim"
 FOR_WORDS = "model", "embedding_dim", "vocabulary_size", "letter_runs", "words", "word_drop", "vectors"
@@ -124,10 +124,21 @@ def start(
             settings = replace(settings, embedding_dim=len(next(iter(found.values()))))
             run.vectors, run.words_with_vectors = vectors.digest(found), len(found)
         network = build(settings, len(vocabulary), len(label_counts), backend)
-    classifier = Classifier(settings, vocabulary, network, label_counts, len(learned), run, corpus.rule)
+    description = Description(
+        settings=settings,
+        run=run,
+        calibration=Calibration(),
+        label_counts=label_counts,
+        documents=len(learned),
+        label_rule=corpus.rule,
+        words=vocabulary.words,
+        runs=vocabulary.runs,
+        rarities=vocabulary.rarities,
+        encoder=encoders.describe(vocabulary, network) if settings.encoder else None,
+    )
     with torch.no_grad():
         rows = {vocabulary.tokens[word]: vector for word, vector in found.items()}
         spread = 0.0 if settings.encoder else recipe.start_vectors(network.embedding.weight, rows)
-        recipe.start(network, settings, classifier.frequencies, spread)
+        recipe.start(network, settings, label_frequencies(description), spread)
     network.to(device)
-    return Trainer(classifier, corpus, validation, texts)
+    return Trainer(description, vocabulary, network, corpus, validation, texts)

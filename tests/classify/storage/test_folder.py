@@ -40,6 +40,14 @@ def test_each_version_opens_predicts_and_resumes(cli, no_plot, tmp_path, version
     assert load(stored).vocabulary.split("C++ but\u00adter")[0] == words, "it keeps its word rules"
 
 
+def test_a_folder_that_was_made_from_another_model_predicts_but_does_not_resume(cli, tmp_path):
+    stored = shutil.copytree(STORED / "version-3-from", tmp_path / "stored")
+    for text, expected in json.loads((STORED / "version-3-from-predictions.json").read_text("utf-8")).items():
+        [prediction] = load(stored, "cpu").predict([text], 3)
+        assert dict(zip(*prediction, strict=True)) == pytest.approx(expected, abs=1e-4)
+    assert cli("train", STORED / "version-2-corpus.csv", "--out", stored, "--resume").refused("made by --from")
+
+
 def test_version_1_gets_a_threshold_from_resuming_and_keeps_its_weights(stored, cli, no_plot, tmp_path):
     (texts := tmp_path / "texts.txt").write_text("rain\nthe match\n")
     before = cli("predict", stored, texts).out

@@ -75,12 +75,12 @@ def test_every_model_learns_under_both_recipes(model, recipe):
     history = [epoch["loss"] for epoch in trainer.run.history]
     assert history[-1] < 0.95 * history[0]
     if recipe == "fast":
-        assert trainer.classifier.evaluate_corpus(FIVE)["P@1"] == 1
+        assert trainer.classifier().evaluate_corpus(FIVE)["P@1"] == 1
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_unknown_text_gets_the_labels_frequencies_and_mostly_unknown_text_no_sure_label(recipe):
-    classifier = trained(FIVE, recipe=recipe, epochs=30, batch_size=8, single_label=False).classifier
+    classifier = trained(FIVE, recipe=recipe, epochs=30, batch_size=8, single_label=False).classifier()
     texts = ["zzz qqq", "rain and fog all day", "", "Завтра будет солнечно", "zzz qqq www the"]
     chances = torch.from_numpy(classifier.predict_proba(texts))
     assert_close(chances[[0, 2, 3]], torch.tensor([list(classifier.label_counts.values())] * 3) / classifier.documents)
@@ -92,12 +92,12 @@ def test_unknown_text_gets_the_labels_frequencies_and_mostly_unknown_text_no_sur
 
 
 def test_a_word_that_training_never_saw_means_what_its_letters_do():
-    predictions = trained(FIVE).classifier.predict(["buttery", "stations", "trainstation"], 1)
+    predictions = trained(FIVE).classifier().predict(["buttery", "stations", "trainstation"], 1)
     assert [prediction.labels for prediction in predictions] == [["food"], ["travel"], ["travel"]]
 
 
 def test_attention_covers_every_word_and_the_topics_differ():
-    reading = trained(FIVE, topics=30).classifier.reading("the fog the zzz the the bank", ["money"])
+    reading = trained(FIVE, topics=30).classifier().reading("the fog the zzz the the bank", ["money"])
     weights = torch.from_numpy(reading.attention)
     assert (len(reading.spans), list(reading.known).count(False), weights.shape) == (7, 1, (30, 4))
     assert_close(weights.sum(1), torch.ones(30))
@@ -109,11 +109,11 @@ def test_given_vectors_stay_frozen_and_others_are_learned(recipe, tmp_path):
     (tmp_path / "vectors.txt").write_text("the 1 2 3 4\nrain 4 3 2 1\n")
     for vectors in tmp_path / "vectors.txt", None:
         trainer = start({"recipe": recipe, "topics": 2}, FIVE, None, vectors)
-        weight = trainer.classifier.network.embedding.weight
+        weight = trainer.model.embedding.weight
         before = weight.clone()
         trainer.epoch()
         assert torch.equal(weight, before) == (vectors is not None)
-        assert not vectors or weight[trainer.classifier.vocabulary.tokens["rain"]].tolist() == [4, 3, 2, 1]
+        assert not vectors or weight[trainer.vocabulary.tokens["rain"]].tolist() == [4, 3, 2, 1]
 
 
 @pytest.mark.parametrize("last_is_best", [False, True])
@@ -174,7 +174,7 @@ def test_the_fast_recipe_counts_a_loss_of_under_one_document_as_a_tie():
 
 
 def test_the_paper_s_recipe_is_its_section_5_4():
-    settings = start({"recipe": "paper"}, FIVE).classifier.settings
+    settings = start({"recipe": "paper"}, FIVE).settings
     chosen = {name: value for name, value in vars(settings).items() if value != getattr(Settings, name)}
     assert chosen == dict.fromkeys(["single_label", "prior_for_unknown", "calibrate"], True)
 
@@ -182,11 +182,11 @@ def test_the_paper_s_recipe_is_its_section_5_4():
 def test_the_fast_recipe_follows_the_counts_and_yields_to_options():
     often = "often " * (recipes.FEW_TOKENS // 20)
     small, large = (Corpus([often + "twice twice once", *[often] * n], [["a"], *[["b"]] * n]) for n in (9, 400))
-    few, many = (start({"embedding_dim": 2}, corpus).classifier for corpus in (small, large))
+    few, many = (start({"embedding_dim": 2}, corpus).classifier() for corpus in (small, large))
     assert few.settings.batch_size <= many.settings.batch_size and few.vocabulary.words == ["often", "twice", "once"]
     vocabulary = many.vocabulary
     assert (vocabulary.words, " onc" in vocabulary.runs, "twic" in vocabulary.runs) == (["often", "twice"], False, True)
-    given = start({"vocabulary_size": 1, "letter_runs": 0, "gate": "topic"}, small).classifier
+    given = start({"vocabulary_size": 1, "letter_runs": 0, "gate": "topic"}, small).classifier()
     assert (given.vocabulary.words, given.vocabulary.runs, given.settings.gate) == (["often"], [], "topic")
     assert given.settings.head == "summed", "no other has a gate"
 
@@ -204,9 +204,7 @@ def test_errors_name_settings_and_no_flags(tmp_path):
 def test_only_the_fast_vanilla_tae_forgets_a_word_that_it_never_trains_on(options, decays):
     corpus = Corpus([f"w{index}" for index in range(50)], [["a"], ["b"]] * 25)
     trainer = start({"embedding_dim": 8, **options}, corpus)
-    vector = trainer.network.embedding.weight.detach()[
-        trainer.classifier.vocabulary.tokens[trainer.validation.texts[0]]
-    ]
+    vector = trainer.network.embedding.weight.detach()[trainer.vocabulary.tokens[trainer.validation.texts[0]]]
     before = vector.clone()
     trainer.epoch()
     assert vector.norm() < 0.1 * before.norm() if decays else torch.equal(vector, before)
@@ -254,5 +252,5 @@ def test_a_healthy_tiny_run_is_never_refused(texts, labels):
 @pytest.mark.parametrize("model", [model for model in MODELS if Settings(model=model).has_topics])
 def test_the_topic_head_learns(model):
     options = {"model": model, "head": "topic", "topics": 2, "embedding_dim": 32, "batch_size": 8, "epochs": 6}
-    classifier = trained(FIVE, **options).classifier
+    classifier = trained(FIVE, **options).classifier()
     assert classifier.network.head.groups == 2 and classifier.evaluate_corpus(FIVE)["P@1"] == 1
