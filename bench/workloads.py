@@ -10,7 +10,7 @@ from torch import Tensor
 import peers
 from tae_fast import TAE, BackendUnavailable, backends, products
 from tae_fast.backends import cpu, cpu_chunks
-from tae_fast.backends.interface import Inputs
+from tae_fast.inputs import Inputs
 from tae_fast.internals import onednn_product
 from tae_fast.tokens import Tokens
 

@@ -9,7 +9,7 @@ from torch.nn.functional import embedding
 
 from tae_fast import arguments, autograd, internals, reference
 from tae_fast.arguments import DTYPES, BackendName, Gate
-from tae_fast.backends.interface import accumulation_dtype
+from tae_fast.inputs import accumulation_dtype
 from tae_fast.ops import Call, Results, without_autocast
 from tae_fast.tokens import real_tokens, unnest
 

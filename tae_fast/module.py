@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tae_fast import per_sample
 from tae_fast.arguments import BackendName, Gate, check_switches
 from tae_fast.functional import Attention, attention, tae, topic_vectors
-from tae_fast.integrations import opacus
 from tae_fast.late_start import LateStart, draw
 
 # `torch.fx.symbolic_trace` records each of these as one node: their checks branch on what a trace does not know.
@@ -138,9 +138,9 @@ class TAE(LateStart):
             max_length: the longest document's length, as a hint for a GPU's launch. No value gives a wrong result.
             score_bias: [B, L] or [T], added to each of a token's scores. A bias of ln c counts the token c times.
         """
-        if opacus.is_watching(self):
+        if per_sample.is_watching(self):
             padded = offsets is None and not hidden.is_nested
-            opacus.keep(self, padded and not return_attention, mask=mask, score_bias=score_bias)
+            per_sample.keep(self, padded and not return_attention, mask=mask, score_bias=score_bias)
         keywords = self._keywords()
         keywords.update(offsets=offsets, index=index, max_length=max_length, score_bias=score_bias)
         return tae(hidden, mask, **keywords, return_attention=return_attention)
@@ -148,15 +148,15 @@ class TAE(LateStart):
     def attention(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Attention:
         """Each topic's attention, the gate, and each token's share of the output, for the input of `forward`."""
         found = attention(hidden, mask, **layout, **self._keywords())
-        if opacus.is_watching(self):
-            opacus.refuse_loss(*found)
+        if per_sample.is_watching(self):
+            per_sample.refuse_loss(*found)
         return found
 
     def topic_vectors(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Tensor:
         """What each topic pools before the gate, [B, N, D], for the input of `forward`."""
         vectors = topic_vectors(hidden, mask, **layout, **self._keywords())
-        if opacus.is_watching(self):
-            opacus.refuse_loss(vectors)
+        if per_sample.is_watching(self):
+            per_sample.refuse_loss(vectors)
         return vectors
 
     def extra_repr(self) -> str:

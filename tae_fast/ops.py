@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from tae_fast import backends, internals
-from tae_fast.backends import interface
-from tae_fast.backends.interface import Backend, Inputs, Needs, Saved, SeparateVectors, Upstream, accumulation_dtype
+from tae_fast.backends.interface import Backend, Needs, Saved, SeparateVectors, Upstream
+from tae_fast.inputs import DIFFERENTIABLE as BACKEND_DIFFERENTIABLE
+from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.tokens import Tokens
 
 Result = TypeVar("Result")
@@ -55,8 +56,8 @@ class Call(NamedTuple):
         )
 
 
-DIFFERENTIABLE = ("hidden", *interface.DIFFERENTIABLE[1:])  # `hidden` becomes a backend's values
-_listed = attrgetter(*interface.DIFFERENTIABLE)
+DIFFERENTIABLE = ("hidden", *BACKEND_DIFFERENTIABLE[1:])  # `hidden` becomes a backend's values
+_listed = attrgetter(*BACKEND_DIFFERENTIABLE)
 
 # From anything with an entry for each field of `Call`, the entries of `DIFFERENTIABLE`.
 pick_differentiable = itemgetter(*map(Call._fields.index, DIFFERENTIABLE))

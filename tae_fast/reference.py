@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from tae_fast.backends.interface import Inputs, accumulation_dtype
+from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.tokens import Tokens
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from tae_fast import products
 from tae_fast.backends import cpu_tanh_cache as tanh_cache
 from tae_fast.backends.extension import address, dtype_codes, load_extension
-from tae_fast.backends.interface import Inputs, accumulation_dtype
+from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.tokens import Tokens
 
 # A chunk of keys has at most this many rows for each of a few threads, and this many columns or one topic's.

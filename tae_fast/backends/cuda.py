@@ -12,15 +12,8 @@ from torch import Tensor
 
 from tae_fast.backends.extension import address, dtype_codes, load_extension
 from tae_fast.backends.gpu_products import add_outer
-from tae_fast.backends.interface import (
-    BackendUnavailable,
-    Gradients,
-    Inputs,
-    Needs,
-    Saved,
-    Upstream,
-    accumulation_dtype,
-)
+from tae_fast.backends.interface import BackendUnavailable, Gradients, Needs, Saved, Upstream
+from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.internals import current_stream
 from tae_fast.tokens import Tokens
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tae_fast import reference
-from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, Upstream, accumulation_dtype
+from tae_fast.backends.interface import Gradients, Needs, Saved, Upstream
+from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.tokens import Tokens
 
 

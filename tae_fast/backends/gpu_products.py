@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tae_fast.backends.interface import accumulation_dtype
+from tae_fast.inputs import accumulation_dtype
 
 WIDENED_ELEMENTS = 2**24  # the most that is copied to float32 at once, where torch has no product with a wider result
 

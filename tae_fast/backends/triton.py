@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from tae_fast.backends import triton_runtime as runtime
-from tae_fast.backends.interface import Inputs, Saved
+from tae_fast.backends.interface import Saved
 from tae_fast.backends.triton_backward import backward, topic_vectors_backward
 from tae_fast.backends.triton_sizes import (
     ALL_REGISTERS,
@@ -22,6 +22,7 @@ from tae_fast.backends.triton_sizes import (
     scratch,
     slots,
 )
+from tae_fast.inputs import Inputs
 from tae_fast.kernels.forward import forward_kernel, spread_pooling_kernel
 from tae_fast.kernels.layout import CHECK_SPAN, prepare_kernel
 from tae_fast.kernels.plan import Plan, Tiles

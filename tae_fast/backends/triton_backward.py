@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tae_fast.backends import triton_runtime as runtime
 from tae_fast.backends.gpu_products import add_outer
-from tae_fast.backends.interface import Gradients, Inputs, Needs, Saved, Upstream, accumulation_dtype
+from tae_fast.backends.interface import Gradients, Needs, Saved, Upstream
 from tae_fast.backends.triton_sizes import (
     ALL_REGISTERS,
     SWEEP_REGISTERS,
@@ -21,6 +21,7 @@ from tae_fast.backends.triton_sizes import (
     scratch,
     slots,
 )
+from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.kernels.plan import Plan, Tiles
 from tae_fast.kernels.pooling_backward import alignment_kernel, softmax_backward_kernel
 from tae_fast.kernels.projection_backward import PRODUCT_SPAN, projection_backward_kernel

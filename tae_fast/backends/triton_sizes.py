@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tae_fast.backends import triton_runtime as runtime
-from tae_fast.backends.interface import Inputs, accumulation_dtype
+from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.kernels.plan import TILES, Plan, Tiles, make_plan
 from tae_fast.tokens import Tokens
 

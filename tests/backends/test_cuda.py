@@ -20,7 +20,8 @@ from problems import (
 from tae_fast import BackendUnavailable, reference, tokens
 from tae_fast.backends import cuda
 from tae_fast.backends import fallback as plain_backend
-from tae_fast.backends.interface import Inputs, Needs, Upstream
+from tae_fast.backends.interface import Needs, Upstream
+from tae_fast.inputs import Inputs
 
 SHARED = {"gate": "topic"}
 

@@ -31,7 +31,8 @@ from triton.runtime.jit import JITFunction
 
 from tae_fast.backends import triton as backend
 from tae_fast.backends import triton_runtime as runtime
-from tae_fast.backends.interface import Inputs, Needs, Upstream, accumulation_dtype
+from tae_fast.backends.interface import Needs, Upstream
+from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.kernels.plan import TILES
 from tae_fast.tokens import Tokens
 
