@@ -34,7 +34,7 @@ class Inputs(Differentiable[Tensor]):
 
     tokens: Tokens
     feature_gate: bool
-    with_vectors: bool = False  # whether the topic vectors take the output's place; see `SeparateVectors`
+    with_vectors: bool = False  # whether the topic vectors take the output's place
 
     @property
     def per_topic(self) -> bool:

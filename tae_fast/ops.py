@@ -7,13 +7,13 @@ results are the fields of the named tuples below, from which its schema is writt
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from tae_fast import backends, internals
-from tae_fast.backends.interface import Backend, Needs, Saved, SeparateVectors, Upstream
+from tae_fast.backends.interface import Backend, Needs, Saved, Upstream
 from tae_fast.inputs import DIFFERENTIABLE as BACKEND_DIFFERENTIABLE
 from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.tokens import Tokens
@@ -71,7 +71,7 @@ class Results(NamedTuple):
     Either the topic vectors or the three before them hold the answer and are differentiable, by `Call.with_vectors`.
     """
 
-    output: Tensor
+    output: Tensor  # empty where the topic vectors are wanted
     attention: Tensor
     summary: Tensor
     topic_vectors: Tensor  # empty unless wanted
@@ -147,7 +147,7 @@ def _empty_results(*arguments: Any) -> Results:
     positions = hidden.shape[:2] if call.offsets is None else (inputs.tokens.total,)
     wide = accumulation_dtype(hidden.dtype)
     return Results(
-        output=hidden.new_empty(documents, width),
+        output=hidden.new_empty(0 if call.with_vectors else (documents, width)),
         attention=hidden.new_empty(*positions, topics, dtype=wide),
         summary=hidden.new_empty(documents, width if call.feature_gate else topics, dtype=wide),
         topic_vectors=hidden.new_empty((documents, topics, width) if call.with_vectors else 0),
@@ -161,10 +161,6 @@ def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.shape) if need else call.hidden.new_empty(0) for tensor, need in pairs)
 
 
-def _pools_apart(backend: Backend) -> TypeGuard[SeparateVectors]:
-    return hasattr(backend, "topic_vectors")
-
-
 def run(call: Call) -> tuple[Tensor, ...]:
     """What `encode` does, without torch's dispatcher."""
     inputs = call.inputs()
@@ -173,13 +169,9 @@ def run(call: Call) -> tuple[Tensor, ...]:
         return tuple(result.zero_() for result in _empty_results(*call))
 
     def work(backend: Backend) -> tuple[Tensor, ...]:
-        output, (attention, summary, kept) = backend.forward(inputs, call.training)
-        if not call.with_vectors:
-            vectors = output.new_empty(0)
-        elif _pools_apart(backend):
-            vectors = backend.topic_vectors(inputs.tokens, attention)
-        else:
-            output, vectors = output.new_zeros(output.shape[0], output.shape[2]), output
+        result, (attention, summary, kept) = backend.forward(inputs, call.training)
+        unwanted = result.new_empty(0)
+        output, vectors = (unwanted, result) if call.with_vectors else (result, unwanted)
         if call.offsets is None:
             attention = attention.view(inputs.tokens.documents, -1, attention.shape[1])
         return output, attention, summary, vectors, kept
@@ -205,21 +197,15 @@ def run_backward(call: Call, returned: Return) -> Sequence[Tensor | None]:
         saved = Saved(by_token(returned.attention), returned.summary.contiguous(), returned.kept.contiguous())
         if needs.scoring and not (inputs.per_topic or call.training):  # traced or mapped as if no backward would follow
             _, saved = backend.forward(inputs, True)
-        direct, grad_vectors = None, _contiguous(returned.grad_topic_vectors)
-        if not call.with_vectors:
+        if call.with_vectors:
+            upstream = Upstream(_contiguous(returned.grad_topic_vectors), None, None)
+        else:
             grad_attention = None if returned.grad_attention is None else by_token(returned.grad_attention)
             upstream = Upstream(or_zeros(returned.grad_output), grad_attention, _contiguous(returned.grad_summary))
-        elif _pools_apart(backend):
-            grad_attention, direct = backend.topic_vectors_backward(
-                inputs.tokens, saved.attention, grad_vectors, needs.values
-            )
-            upstream = Upstream(or_zeros(None), grad_attention, None)
-        else:
-            upstream = Upstream(grad_vectors, None, None)
         values, *others = _listed(backend.backward(inputs, saved, upstream, needs))
         if not needs.values or values is None:
             return None, *others
-        return (values if direct is None else values.add_(direct)).view_as(call.hidden), *others
+        return values.view_as(call.hidden), *others
 
     return _run(call, work)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tae_fast.backends import two_pass
 from tae_fast.backends.extension import address, dtype_codes, load_extension
 from tae_fast.backends.gpu_products import add_outer
 from tae_fast.backends.interface import BackendUnavailable, Gradients, Needs, Saved, Upstream
@@ -122,6 +123,8 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
         _point(call, attention=attention, summary=summary, output=output, scratch=scratch)
         call.pool()
     kept = keys if keys is not None and training else values.new_empty(inputs.kept_shape(training))
+    if inputs.with_vectors:
+        output = topic_vectors(tokens, attention)
     return output, Saved(attention, summary, kept)
 
 
@@ -159,7 +162,7 @@ def _score_backward(
     return grad_queries, grad_key_weight, grad_score_weight
 
 
-def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
+def _output_backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
     tokens, values = inputs.tokens, inputs.tokens.values
     with torch.cuda.device(values.get_device()):
         call = _describe(inputs)
@@ -186,6 +189,10 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
         if needs.values:
             call.add_pooling_gradient()
     return Gradients(grad_values, *grad_scoring, grad_gate_down, grad_gate_up, grad_score_bias)
+
+
+def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
+    return two_pass.backward(_output_backward, topic_vectors_backward, inputs, saved, upstream, needs)
 
 
 def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:

@@ -92,28 +92,41 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     vectors = batch.pool(attention)
     squeezed = 1 if inputs.feature_gate else 2
     summary = vectors.mean(squeezed)
-    output = (reference.excite(summary, gate_down, gate_up).unsqueeze(squeezed) * vectors).sum(1)
+    if inputs.with_vectors:
+        output = vectors
+    else:
+        output = (reference.excite(summary, gate_down, gate_up).unsqueeze(squeezed) * vectors).sum(1)
     return output.to(values.dtype), Saved(attention, summary, kept)
 
 
-def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
-    batch, attention, summary = _Batch(inputs.tokens), saved.attention, saved.summary
-    queries, key_weight, score_weight, gate_down, gate_up = _widened(inputs)
+def _gate_backward(inputs: Inputs, batch: _Batch, saved: Saved, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
+    """Equations (4) to (7) in reverse: the gradients of the topic vectors, of `gate_down` and of `gate_up`."""
+    summary, (*_, gate_down, gate_up) = saved.summary, _widened(inputs)
     grad_output = upstream.output.to(summary.dtype)[:, None, :]
     squeezed = 1 if inputs.feature_gate else 2
-
-    vectors = batch.pool(attention)  # [B, N, D]
+    vectors = batch.pool(saved.attention)  # [B, N, D]
     bottleneck = torch.relu(summary @ gate_down.T)
     gate = torch.sigmoid(bottleneck @ gate_up.T)
     grad_logits = (grad_output * vectors).sum(squeezed) * gate * (1 - gate)
     grad_bottleneck = (grad_logits @ gate_up).masked_fill(bottleneck <= 0, 0)
-    grad_gate = (grad_bottleneck.T @ summary, grad_logits.T @ bottleneck)
+    grad_summary = grad_bottleneck @ gate_down + (0 if upstream.summary is None else upstream.summary)
+    grad_vectors = gate.unsqueeze(squeezed) * grad_output + grad_summary.unsqueeze(squeezed) / vectors.shape[squeezed]
+    return grad_vectors.expand_as(vectors), grad_bottleneck.T @ summary, grad_logits.T @ bottleneck
+
+
+def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
+    batch, attention = _Batch(inputs.tokens), saved.attention
+    queries, key_weight, score_weight, gate_down, gate_up = _widened(inputs)
+    if inputs.with_vectors:  # The gate has no part in the topic vectors.
+        grad_vectors = upstream.output.to(attention.dtype)
+        grad_gate_down, grad_gate_up = torch.zeros_like(gate_down), torch.zeros_like(gate_up)
+    else:
+        grad_vectors, grad_gate_down, grad_gate_up = _gate_backward(inputs, batch, saved, upstream)
+    grad_gate = grad_gate_down, grad_gate_up
     if not needs.softmax:
         return Gradients(None, None, None, None, *grad_gate)
 
-    grad_summary = grad_bottleneck @ gate_down + (0 if upstream.summary is None else upstream.summary)
-    grad_vectors = gate.unsqueeze(squeezed) * grad_output + grad_summary.unsqueeze(squeezed) / vectors.shape[squeezed]
-    grad_attention, grad_values = batch.pool_backward(attention, grad_vectors.expand_as(vectors))
+    grad_attention, grad_values = batch.pool_backward(attention, grad_vectors)
     if upstream.attention is not None:
         grad_attention += upstream.attention.masked_fill(attention == 0, 0)
     pairs = zip(batch.each(_precise(attention)), batch.each(grad_attention), strict=True)
@@ -138,13 +151,3 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
                 grad_values.addmm_(grad_keys, key_weight[own])
     grad_values = inputs.tokens._replace(values=grad_values).without_junk()  # 0 * NaN, where a weight is NaN
     return Gradients(grad_values, grad_queries, grad_key_weight, grad_score_weight, *grad_gate, grad_score_bias)
-
-
-def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:
-    return _Batch(tokens).pool(attention).to(tokens.values.dtype)
-
-
-def topic_vectors_backward(
-    tokens: Tokens, attention: Tensor, grad_vectors: Tensor, needs_values: bool
-) -> tuple[Tensor, Tensor | None]:
-    return _Batch(tokens).pool_backward(attention, grad_vectors.to(attention.dtype))

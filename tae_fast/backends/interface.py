@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from tae_fast.inputs import Differentiable, Inputs
-from tae_fast.tokens import Tokens
 
 
 class BackendUnavailable(RuntimeError):
@@ -71,8 +70,8 @@ class Backend(Protocol):
     def forward(self, inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
         """The output, [B, D] in the inputs' dtype.
 
-        With `inputs.with_vectors` it is the topic vectors, [B, N, D]. `Saved` keeps its shapes, but only this backend's
-        backward then reads it, and only the output gets a gradient.
+        With `inputs.with_vectors` it is the topic vectors, [B, N, D], and zeros for a document without a real token.
+        `Saved` keeps its shapes, but only a backward then reads it, and only the output gets a gradient.
 
         Bad offsets and indices are refused here before they become addresses: by `Tokens.check`, or by a cheaper test
         of the same conditions with the same messages. The other functions only get tokens that a forward has taken.
@@ -80,16 +79,3 @@ class Backend(Protocol):
 
     def backward(self, inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
         """With shared weights and `needs.scoring`, `saved` comes from a forward with `training`."""
-
-
-class SeparateVectors(Backend, Protocol):
-    """A backend may instead pool the topic vectors in a pass of their own. It then ignores `Inputs.with_vectors`."""
-
-    def topic_vectors(self, tokens: Tokens, attention: Tensor) -> Tensor:
-        """c_i = sum_j alpha_ij h_j: [B, N, D] in the values' dtype, zeros for a document without a real token."""
-
-    def topic_vectors_backward(
-        self, tokens: Tokens, attention: Tensor, grad_vectors: Tensor, needs_values: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """The gradient of the attention, [T, N], wide and anything at padding; and that of the values, as in
-        `Gradients`, with the attention held fixed. `grad_vectors` has the values' dtype."""

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from tae_fast.backends import triton_runtime as runtime
-from tae_fast.backends.interface import Saved
-from tae_fast.backends.triton_backward import backward, topic_vectors_backward
+from tae_fast.backends import two_pass
+from tae_fast.backends.interface import Gradients, Needs, Saved, Upstream
+from tae_fast.backends.triton_backward import output_backward, topic_vectors_backward
 from tae_fast.backends.triton_sizes import (
     ALL_REGISTERS,
     ceil_div,
@@ -29,8 +30,6 @@ from tae_fast.kernels.plan import Plan, Tiles
 from tae_fast.kernels.scoring import row_scores_kernel
 from tae_fast.kernels.topic_vectors import topic_vectors_kernel
 from tae_fast.tokens import Tokens
-
-__all__ = ["backward", "check", "forward", "topic_vectors", "topic_vectors_backward"]
 
 
 def check(device: torch.device) -> None:
@@ -112,7 +111,13 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
         if spread_slots:
             runtime.launch(spread_pooling_kernel, spread_slots, plan, plan.warps, **pooling, pooled_ptr=pooled)
     kept = keys if training and not plan.per_topic else values.new_empty(0, plan.key_dim)
+    if inputs.with_vectors:
+        output = topic_vectors(tokens, attention)
     return output, Saved(attention, summary, kept)
+
+
+def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
+    return two_pass.backward(output_backward, topic_vectors_backward, inputs, saved, upstream, needs)
 
 
 def topic_vectors(tokens: Tokens, attention: Tensor) -> Tensor:

@@ -216,7 +216,7 @@ def _scoring_backward(
     return grad_values, grad_key_weight
 
 
-def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
+def output_backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
     """The four small gradients are computed together or not at all, which saves compilations."""
     tokens, key_weight = inputs.tokens, inputs.key_weight
     plan, tiles = plan_of(inputs)

@@ -42,7 +42,7 @@ def test_gradcheck(kernels, calls, architecture):
 @every_layout
 def test_gradcheck_of_every_result(target, calls, architecture, layout):
     _gradcheck(target, architecture, layout=layout, extras=EXTRAS)
-    assert calls["backward"] and (calls["topic_vectors_backward"] or target.module == "cpu")
+    assert calls["backward"] and (calls["topic_vectors_backward"] or target.module in ("cpu", "fallback"))
 
 
 SIZES = {"length": 37, "width": 21, "topics": 5, "attention_dim": 35}
@@ -60,7 +60,7 @@ def test_parity(kernels, calls, architecture, dtype, layout):
 @pytest.mark.parametrize("layout, dtype", list(zip([*LAYOUTS, "jagged"], DTYPES, strict=True)), ids=str)
 def test_parity_of_every_result(kernels, calls, architecture, dtype, layout):
     assert_accurate(make_problem(kernels, architecture, dtype=dtype, layout=layout, extras=EXTRAS, **SIZES), kernels)
-    apart = {} if kernels.module == "cpu" else {"topic_vectors": 1, "topic_vectors_backward": 1}
+    apart = {} if kernels.module in ("cpu", "fallback") else {"topic_vectors": 1, "topic_vectors_backward": 1}
     assert calls == {"forward": 2, "backward": 2, **apart}
 
 

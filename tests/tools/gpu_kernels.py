@@ -74,8 +74,14 @@ def pytest_collection_finish():
 
         return call
 
-    for name in "forward", "backward", "topic_vectors", "topic_vectors_backward":
-        setattr(backend, name, noted(getattr(fallback, name), getattr(backend, name)))
+    def topic_vectors(tokens, attention):
+        return fallback._Batch(tokens).pool(attention).to(tokens.values.dtype)
+
+    def topic_vectors_backward(tokens, attention, grad_vectors, needs_values):
+        return fallback._Batch(tokens).pool_backward(attention, grad_vectors.to(attention.dtype))
+
+    for plain in fallback.forward, fallback.backward, topic_vectors, topic_vectors_backward:
+        setattr(backend, plain.__name__, noted(plain, getattr(backend, plain.__name__)))
 
 
 def pytest_sessionfinish():

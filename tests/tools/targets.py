@@ -74,6 +74,6 @@ def activate(target, monkeypatch):
         return call
 
     for name in "forward", "backward", "topic_vectors", "topic_vectors_backward":
-        if hasattr(module, name):  # a backend that fuses the topic vectors has only the first two
+        if hasattr(module, name):  # Only the GPU backends pool the topic vectors in a second pass.
             monkeypatch.setattr(module, name, counted(name, getattr(module, name)))
     return calls
