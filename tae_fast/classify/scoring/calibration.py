@@ -38,22 +38,36 @@ class Calibration:
         return weights / weights.sum(-1, keepdims=True)
 
     def resolve(self, threshold: float | str) -> float:
-        """A number, "auto" or "precision=P" as a number."""
-        if (wanted := precision_of(threshold)) is None and threshold != "auto":
+        """The score that a label must reach, for a `threshold` that is a number, "auto" or "precision=P"."""
+        if (wanted := precision_of(threshold)) is not None:
+            return self._for_precision(wanted)
+        if threshold != "auto":
             return PROBABILITY.check("threshold", threshold)
-        if self.threshold is None or (wanted is not None and not self.precisions):
+        if self.threshold is None:
             raise SettingError(
-                f"this model has no tuned threshold{'' if wanted is None else ' for a precision'}, since its training "
-                "is unfinished or was an older release's; give {} a number, or train it once more with {}",
+                "this model has no tuned threshold, since its training is unfinished or was an older release's; "
+                "give {} a number, or train it once more with {}",
                 "threshold",
                 "resume",
             )
-        if wanted is None:
-            return self.threshold
-        if wanted > (highest := self.precisions[-1][0]):
-            message = f"on its validation documents this model's precision is at most {highest}; give a lower {{}}"
-            raise SettingError(message, "threshold")
-        return next(least for precision, least in self.precisions if precision >= wanted)
+        return self.threshold
+
+    def _for_precision(self, wanted: float) -> float:
+        if not self.precisions:
+            raise SettingError(
+                "this model promises no precision, since its training is unfinished or was an older release's, whose "
+                "promises often fell short; give {} a number, or train it again",
+                "threshold",
+            )
+        for precision, threshold in self.precisions:
+            if precision >= wanted:
+                return threshold
+        raise SettingError(
+            f"this model's validation documents support a precision of at most {self.precisions[-1][0]}, not {wanted}; "
+            "give {} a lower one or auto, or train with more documents or a higher {}",
+            "threshold",
+            "validation_size",
+        )
 
 
 def precision_of(threshold: object) -> float | None:

@@ -34,7 +34,8 @@ def _from_version_3(old: dict[str, Any]) -> dict[str, Any]:
     """A run with a "rehearsal" added documents to another model. It predicts as any other, but cannot be resumed."""
     run = dict(old.get("run", {}))
     rehearsal = run.pop("rehearsal", None)
-    return {"run": run, "resume": None if rehearsal else old.get("resume")}
+    # Version 3 chose its thresholds for precisions by an unsound bound, so they are withdrawn.
+    return {"run": run, "precisions": [], "resume": None if rehearsal else old.get("resume")}
 
 
 # For each old version, what makes its manifest one of the next. New settings need nothing: their defaults are the old.

@@ -11,7 +11,8 @@ from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.parts import Part
 from tae_fast.classify.networks.head import LabelHead
 from tae_fast.classify.scoring.calibration import Calibration
-from tae_fast.classify.training.thresholds import fit_curve, fit_temperature, tune
+from tae_fast.classify.training.curves import fit_curve, fit_temperature
+from tae_fast.classify.training.thresholds import tune
 
 DEPTH = 8  # A drift of the logits is measured on so many of each text's highest.
 

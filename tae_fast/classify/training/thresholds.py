@@ -1,72 +1,98 @@
-"""Fits a calibration to the validation documents: its curve, and its thresholds."""
+"""Chooses, on the validation documents, the thresholds that "auto" and "precision=P" stand for.
 
-from collections.abc import Callable
+All labels of all documents are put in one ranking by their scores. A threshold is then a *cut* in that ranking: it
+gives the labels above it.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import softplus
 
 from tae_fast.classify.scoring.calibration import Calibration, Curve
 
-PRIOR = 2.0  # how firmly a curve is held to the identity, which matters only where there are few documents
-FLATTEST = 0.05  # a slope, so that a curve always rises
+# The cuts from which a precision is tested downwards, as shares of the number of true labels. A high precision holds
+# only near the top of the ranking, but a cut near the top has too few labels to prove a low one.
+STARTS = 0.03, 0.1, 0.3, 0.8
+Z = 1.96  # Each of the four starts errs at most 2.5% of the time, so together they err at most one time in ten.
+MAX_LABELS_PER_HIT = 50  # A precision stops giving more labels where fewer than one in so many is right.
 
 
-def tune(curve: Curve, scores: np.ndarray, hits: np.ndarray, true: int) -> Calibration:
-    """From the best scores of each validation document, which of them are right, and how many labels are true."""
-    order = np.argsort(-scores, axis=None)
-    scores, right = scores.ravel()[order].astype(float), hits.ravel()[order].cumsum()
+def _earlier_in_group(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each place, the sum of the `values` before it that have the same group."""
+    order = np.argsort(groups, kind="stable")
+    before = values[order].cumsum() - values[order]
+    sums = np.empty_like(before)
+    sums[order] = before - before[groups[order].searchsorted(groups[order])]
+    return sums
+
+
+def precision_bounds(hits: np.ndarray, documents: np.ndarray) -> np.ndarray:
+    """For a cut after each label of a ranking, a lower confidence bound on the precision that new documents will have.
+
+    `hits` says which labels are right, and `documents` to which document each belongs. The labels of one document
+    tend to be right or wrong together, so they tell less than as many independent ones. As in a survey of clusters,
+    their number is divided by the *design effect*: the precision's variance between documents, over the variance that
+    independent labels would have. The bound is Wilson's, with a continuity correction, for that effective number.
+    """
+    hits = hits.astype(float)
+    given, right = np.arange(1.0, len(hits) + 1), hits.cumsum()
+    # With g labels given to a document and r of them right, these are the sums of g * g, g * r and r * r at each cut.
+    own_given, own_right = _earlier_in_group(np.ones_like(hits), documents), _earlier_in_group(hits, documents)
+    gg = np.cumsum(2 * own_given + 1)
+    gr = np.cumsum(own_right + hits * (own_given + 1))
+    rr = np.cumsum(hits * (2 * own_right + 1))
+
+    # A few errors cannot show how errors cluster. So the variance counts one more document, wrong in all its labels.
+    extra = gg / given
+    share = right / (given + extra)
+    between_documents = rr - 2 * share * gr + share**2 * (gg + extra**2)
+    independent = (given + extra) * share * (1 - share)
+    effective = given / np.maximum(between_documents / np.maximum(independent, 1e-9), 1)
+
+    precision = np.maximum(right / given - 0.5 / effective, 0)
+    spread = Z * np.sqrt(effective * precision * (1 - precision) + Z**2 / 4)
+    return np.maximum((effective * precision + Z**2 / 2 - spread) / (effective + Z**2), 0)
+
+
+def _supported_precisions(bounds: np.ndarray, given: np.ndarray, true: int) -> np.ndarray:
+    """The precision that may be promised at each cut, from its own bound and the number of labels that it gives.
+
+    Among thousands of cuts, some bound is too high by luck. So a cut counts only if every cut from one of the `STARTS`
+    down to it has passed as well. This is fixed-sequence testing, which errs no more often than a single test does.
+    """
+    supported = np.zeros_like(bounds)
+    for start in given.searchsorted(true * np.array(STARTS)):
+        supported[start:] = np.maximum(supported[start:], np.minimum.accumulate(bounds[start:]))
+    return supported
+
+
+def tune(
+    curve: Curve, scores: np.ndarray, hits: np.ndarray, true: int, groups: Sequence[int] | np.ndarray | None = None
+) -> Calibration:
+    """The calibration with this `curve`, and the thresholds that the validation documents support.
+
+    `scores` are each document's highest, and `hits` says which belong to true labels. Both are [documents, k]. `true`
+    counts the true labels of all documents. `groups` has a number for each document, which copies of a text share.
+    """
+    order = np.argsort(-scores, axis=None, kind="stable")
+    documents = order // scores.shape[1]
+    if groups is not None:
+        documents = np.asarray(groups)[documents]
+    scores, hits = scores.ravel()[order].astype(float), hits.ravel()[order]
     following = np.append(scores[1:], 0)
-    last = np.flatnonzero(scores > following)  # equal scores pass or fail together
-    if not right[last].any():
-        return Calibration(curve, 0.5)
-    thresholds, right, given = (scores[last] + following[last]) / 2, right[last], last + 1
-    threshold = float(thresholds[(right / (given + true)).argmax()])
-    # The lowest threshold that passes is picked among many, so each precision is taken one standard error lower:
-    # Wilson's bound. Then in whole percent, from the lowest threshold up.
-    bounds = (right + 0.5 - np.sqrt(right * (1 - right / given) + 0.25)) / (given + 1)
-    reached = np.maximum.accumulate((100 * bounds[::-1]).astype(int))
-    percents, firsts = np.unique(reached, return_index=True)
-    precisions = tuple(zip((percents / 100).tolist(), thresholds[::-1][firsts].tolist(), strict=True))
-    return Calibration(curve, threshold, precisions)
+    cuts = np.flatnonzero(scores > following)  # No threshold can part equal scores.
+    given, right = cuts + 1, hits.cumsum()[cuts]
+    if not right.any():
+        return Calibration(curve, 0.5, ((0.0, 0.5),))
+    thresholds = (scores[cuts] + following[cuts]) / 2
+    f1 = 2 * right / (given + true)
 
-
-def _newton(start: list[float], slopes: int, derivatives: Callable[[Tensor], tuple[Tensor, Tensor]]) -> list[float]:
-    """The minimum of a convex loss plus the prior. Steps are kept short, since a sigmoid's curvature can vanish."""
-    point = origin = torch.tensor(start, dtype=torch.float64)
-    for _ in range(60):
-        gradient, curvature = derivatives(point)
-        step = torch.linalg.solve(curvature + PRIOR * torch.eye(len(start)), gradient + PRIOR * (point - origin))
-        point = point - step / (4 * step.abs().max()).clamp(min=1)
-        point[:slopes].clamp_(min=FLATTEST)
-        if step.abs().max() < 1e-4:
-            break
-    return [round(value, 4) for value in point.tolist()]
-
-
-def fit_curve(logits: Tensor, hits: Tensor) -> Curve:
-    """By logistic regression, on each document's highest logits."""
-    logits, hits = logits.flatten().double(), hits.flatten().double()
-    basis = torch.stack([-softplus(-logits), softplus(logits), torch.ones_like(logits)])
-
-    def derivatives(curve: Tensor) -> tuple[Tensor, Tensor]:
-        chances = (curve @ basis).sigmoid()
-        return basis @ (chances - hits), (basis * chances * (1 - chances)) @ basis.T
-
-    low, high, shift = _newton([1.0, 1.0, 0.0], 2, derivatives)
-    return low, high, shift
-
-
-def fit_temperature(logits: Tensor, hits: Tensor) -> Curve:
-    """For the likeliest softmax. Both are [documents, k], and a document whose label is not among the k is left out."""
-    found = hits.any(1)
-    logits, hits = logits[found].double(), hits[found]
-
-    def derivatives(slope: Tensor) -> tuple[Tensor, Tensor]:
-        chances = (slope * logits).softmax(1)
-        centred = logits - (chances * logits).sum(1, keepdim=True)
-        return -centred[hits].sum()[None], (chances * centred**2).sum().view(1, 1)
-
-    [slope] = _newton([1.0], 1, derivatives)
-    return slope, slope, 0.0
+    supported = _supported_precisions(precision_bounds(hits, documents)[cuts], given, true)
+    # Of the cuts down to the lowest that passes, the best is the last that is worth the wrong labels that it adds.
+    worth = np.where(right > 0, right - given / MAX_LABELS_PER_HIT, -np.inf)
+    precisions: dict[float, float] = {}  # For each threshold, the highest precision that chooses it.
+    for percent in range(101):
+        if len(passing := np.flatnonzero(supported >= percent / 100)):
+            precisions[float(thresholds[worth[: passing[-1] + 1].argmax()])] = percent / 100
+    pairs = tuple((precision, threshold) for threshold, precision in precisions.items())
+    return Calibration(curve, float(thresholds[f1.argmax()]), pairs)

@@ -243,8 +243,8 @@ def test_later_files_are_split_by_the_training_file_s_rule(train, cli, tmp_path)
 
 def test_a_threshold_may_be_a_precision(train, cli, stored, tmp_path):
     train(model := tmp_path / "model")
-    least = load(model).calibration.resolve("precision=0.3")
-    asked, given = (cli("predict", model, TINY, "--threshold", each).out for each in ("precision=0.3", least))
+    least = load(model).calibration.resolve("precision=0.1")
+    asked, given = (cli("predict", model, TINY, "--threshold", each).out for each in ("precision=0.1", least))
     assert asked == given != ""
     assert cli("predict", model, TINY, "--threshold", "precision=80").refused("precision=P")
-    assert cli("predict", stored, TINY, "--threshold", "precision=0.3").refused("older release", "--resume")
+    assert cli("predict", stored, TINY, "--threshold", "precision=0.1").refused("older release", "train it again")

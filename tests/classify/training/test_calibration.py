@@ -1,15 +1,12 @@
-import math
-
 import numpy as np
 import pytest
 import torch
-from scipy.stats import binomtest
 from torch.nn.functional import one_hot
 
 from tae_fast.classify import fit
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.scoring.calibration import Calibration
-from tae_fast.classify.training.thresholds import fit_curve, fit_temperature, tune
+from tae_fast.classify.training.curves import fit_curve, fit_temperature
 
 
 def test_the_curve_that_made_the_labels_is_found():
@@ -38,23 +35,13 @@ def test_a_curve_rises_whatever_the_documents_say(fitted, rows):
         assert (np.diff(scores) > 0).all()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_precision_gives_as_many_labels_as_it_can(seed):
-    draw = np.random.default_rng(seed)
-    scores = (0.05 + 0.9 * draw.random((50, 6))).round(1)  # with many ties
-    hits = draw.random(scores.shape) < 0.85 * scores
-    calibration = tune(Calibration.curve, scores, hits, hits.sum())
-    choices = [scores >= threshold for threshold in np.unique(scores)]
-
-    def wilson(right):
-        interval = binomtest(int(right.sum()), len(right)).proportion_ci(math.erf(0.5**0.5), "wilson")
-        return interval.low  # one standard error
-
-    for wanted in 0, 0.29, 0.5, 0.57, 0.6:
-        most = max(given.sum() for given in choices if wilson(hits[given]) >= wanted)
-        assert (scores >= calibration.resolve(f"precision={wanted}")).sum() == most
-    with pytest.raises(InputError, match="precision is at most"):
-        calibration.resolve("precision=0.99")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.filterwarnings("error")
+def test_extreme_logits_give_scores_from_0_to_1(dtype):
+    logits, calibration = np.array([-1e30, -200, 0, 200, 1e30], dtype), Calibration((0.7, 0.3, 0.0))
+    scores = calibration.scores(logits)
+    assert scores.dtype == dtype and scores == pytest.approx([0, 0, 1 / (1 + 2**0.4), 1, 1])
+    assert calibration.softmax(logits).tolist() == [0, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("threshold", ["precision=", "precision=2", "precision=nan", "recall=0.5", 1.5, True])
@@ -71,14 +58,19 @@ def noisy(draw, count, single):
     return texts, [[f"l{label}", *[f"l{draw.integers(6, 9)}"] * (not single)] for label in labels]
 
 
+@pytest.mark.parametrize("held_out", [False, True])
 @pytest.mark.parametrize("single", [False, True])
-def test_scores_mean_what_they_say_on_new_documents_and_keep_the_ranking(single):
+def test_scores_mean_what_they_say_on_new_documents_and_keep_the_ranking(single, held_out):
+    """By default the model goes on to learn the documents on which it was calibrated."""
     draw = np.random.default_rng(0)
-    training, validation, test = (noisy(draw, count, single) for count in (300, 600, 1500))
-    model = fit(*training, validation=validation, epochs=8, progress=False)
+    if held_out:
+        model = fit(*noisy(draw, 1500, single), validation_size=300, epochs=4, progress=False)
+    else:
+        model = fit(*noisy(draw, 300, single), validation=noisy(draw, 600, single), epochs=8, progress=False)
+    test = noisy(draw, 1500, single)
     calibrated, answers = model.evaluate(*test), model.predict(test[0], threshold="precision=0.6")
     hits = [label in truth for answer, truth in zip(answers, test[1], strict=True) for label in answer.labels]
-    assert len(hits) > 300 and np.mean(hits) > 0.55
+    assert len(hits) > 300 and np.mean(hits) >= 0.6
     model.calibration = Calibration(threshold=model.threshold)
     plain = model.evaluate(*test)
     assert calibrated["calibration error"] < min(0.09, plain["calibration error"])
