@@ -19,7 +19,8 @@ MODELS = {  # the paper's names, by those on the command line
     "bertxml": "BertXML",
 }
 RECIPES = "fast", "paper"
-RULES = one_of("standard", "pairs", "spaces", stored=["version-1"])
+_OLD_RULES = "version-1", "version-3-standard", "version-3-pairs", "version-3-spaces"  # See `data.words.RULES`.
+RULES = one_of("standard", "pairs", "spaces", stored=_OLD_RULES)
 
 
 def _setting(default: Any, allowed: Range, meaning: str | None = None) -> Any:

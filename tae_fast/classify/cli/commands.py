@@ -16,8 +16,9 @@ from tae_fast.classify import devices
 from tae_fast.classify.classifier import Classifier, load
 from tae_fast.classify.cli.answers import JsonLines, Table
 from tae_fast.classify.cli.batches import read_in_batches
-from tae_fast.classify.data.corpus import Corpus, has_split, read_corpus, text_file
+from tae_fast.classify.data.corpus import Corpus, read_corpus
 from tae_fast.classify.data.layout import SUFFIXES, Layout, Record
+from tae_fast.classify.data.sources import has_split, text_file
 from tae_fast.classify.errors import InputError, TextsCut
 from tae_fast.classify.metrics import CUTOFFS, NAMES
 from tae_fast.classify.settings import OPTIONS

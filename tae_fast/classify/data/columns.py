@@ -1,4 +1,4 @@
-"""Which of a file's named values are the text, the labels and the id: the same for tables, JSONL and Parquet."""
+"""Which of a file's columns hold the text, the labels and the id. The keys of JSONL count as columns."""
 
 import re
 from collections.abc import Sequence
@@ -10,55 +10,75 @@ from tae_fast.classify.data.layout import Layout, Record
 from tae_fast.classify.data.words import normalize
 from tae_fast.classify.errors import InputError, SettingError
 
-_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # the names under which pandas saves its row numbers
+_PANDAS_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # pandas saves its row numbers under these names.
 
 
-def plain(name: str) -> str:
-    """What column names are compared by."""
+def column_key(name: str) -> str:
+    """The form in which column names are compared: without regard to letter case and white space."""
     return " ".join(normalize(name).split())
 
 
-def absent(place: object, wanted: str, names: Sequence[str], option: str, noun: str, more: str = "") -> SettingError:
+def missing_column(
+    place: object, wanted: str, names: Sequence[str], option: str, noun: str, hint: str = ""
+) -> SettingError:
+    """The error for a file whose columns, `names`, lack the one that `option` asks for.
+
+    `noun` is "column" or "key", as the format calls it, and `hint` is added to the advice.
+    """
     shown = ", ".join(repr(name[:30]) for name in names[:12])
     if option == "labels_column":
-        more += ", once for each label if each has a column of 0 and 1"
-    return SettingError(f"{place} has no {noun} {wanted!r} among {shown}; give its name as {{}}{more}", option)
+        hint += ", once for each label if each has a column of 0 and 1"
+    return SettingError(f"{place} has no {noun} {wanted!r} among {shown}; give its name as {{}}{hint}", option)
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Positions in a row."""
+    """The positions of the text, the labels and the id in a row.
+
+    Attributes:
+        names: The names of all the row's columns.
+        texts: The columns that are joined to make the text.
+        labels: Empty if no labels are wanted, one column that holds them, or a column of 0 and 1 for each label.
+        id: The column of the id, if there is one.
+        error_unless_flags: Set where no column of labels was found, so that the spare columns are assumed to hold
+            0 and 1. It is the error to raise if they hold anything else.
+    """
 
     names: Sequence[str]
     texts: list[int]
-    labels: list[int]  # none if they are not asked for, one that holds them, or one of 0 and 1 for each label
+    labels: list[int]
     id: int | None
-    unless_flags: SettingError | None = None  # to raise if `labels` was not given, and proves to hold other values
+    error_unless_flags: SettingError | None = None
 
     @classmethod
     def named(
         cls, names: Sequence[str], layout: Layout, labelled: bool, place: object, noun: str = "column"
     ) -> "Columns":
-        """With no column "labels", all the columns that have no other use must be of 0 and 1."""
-        plain_names = list(map(plain, names))
+        """Finds the layout's columns among `names`. `place` and `noun` are for error messages."""
+        keys = list(map(column_key, names))
 
         def find(wanted: str, option: str | None) -> int | None:
-            key = plain(wanted)
-            matches = [index for index, name in enumerate(plain_names) if name == key]
-            if len(matches) > 1 and len(matches := [index for index in matches if names[index] == wanted]) != 1:
-                raise InputError(f"{place}: more than one {noun} is named {wanted!r}")
+            """The column's position. It may be absent only if no `option` asks for it."""
+            wanted_key = column_key(wanted)
+            matches = [position for position, key in enumerate(keys) if key == wanted_key]
+            if len(matches) > 1:
+                matches = [position for position in matches if names[position] == wanted]
+                if len(matches) != 1:
+                    raise InputError(f"{place}: more than one {noun} is named {wanted!r}")
             if option and not matches:
-                raise absent(place, wanted, names, option, noun)
+                raise missing_column(place, wanted, names, option, noun)
             return matches[0] if matches else None
 
         def find_all(option: str) -> list[Any]:
-            return [find(wanted, option) for wanted in layout.names(option)]
+            return [find(wanted, option) for wanted in layout.columns(option)]
 
-        texts, identifier = find_all("text_column"), find(layout.id_column or "id", layout.id_column and "id_column")
-        rest = [at for at, name in enumerate(names) if at not in (*texts, identifier) and not _INDEX.fullmatch(name)]
-        has_labels = layout.changes("labels_column") or "labels" in plain_names or "label" in plain_names
-        if labelled and not has_labels and len(rest) > 1:
-            return cls(names, texts, rest, identifier, absent(place, "labels", names, "labels_column", noun))
+        texts = find_all("text_column")
+        identifier = find(layout.id_column, "id_column") if layout.id_column else find("id", None)
+        used = {*texts, identifier}
+        spare = [at for at, name in enumerate(names) if at not in used and not _PANDAS_INDEX.fullmatch(name)]
+        has_labels = layout.is_given("labels_column") or "labels" in keys or "label" in keys
+        if labelled and not has_labels and len(spare) > 1:
+            return cls(names, texts, spare, identifier, missing_column(place, "labels", names, "labels_column", noun))
         return cls(names, texts, find_all("labels_column") if labelled else [], identifier)
 
     def record(self, row: Sequence[Any] | dict[int, Any], number: int, where: str) -> Record:
@@ -78,9 +98,10 @@ class Columns:
         return Record(number, "\n".join(texts), labels, None if self.id is None else row[self.id])
 
     def _is_set(self, value: object, at: int, number: int, where: str) -> bool:
+        """Whether `value`, from the column of 0 and 1 at position `at`, gives the row that column's label."""
         if (flag := as_flag(value)) is not None:
             return flag
         cause = f"{where} {number}: {self.names[at]!r} holds {str(value)[:30]!r}, not 0 or 1"
-        if self.unless_flags:
-            raise SettingError(f"{cause}, and {self.unless_flags.args[0]}", "labels_column")
+        if self.error_unless_flags:
+            raise SettingError(f"{cause}, and {self.error_unless_flags.args[0]}", "labels_column")
         raise SettingError(f"{cause}; each of several {{}} names the column of one label", "labels_column")

@@ -1,32 +1,50 @@
-"""Labelled documents, from a file, a folder in AttentionXML's layout or Python's sequences."""
+"""Labelled documents, from files, corpus folders or Python's sequences.
+
+Throughout, `known` is the labels of the model or of the training set, by whose spelling new documents are read.
+"""
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tae_fast.classify.data.cells import read_cells, refuse_marks, split
-from tae_fast.classify.data.labels import as_cell, as_flag, is_matrix, is_missing, unify
-from tae_fast.classify.data.layout import PREFIX, Layout, Record
-from tae_fast.classify.data.lines import read_lines
-from tae_fast.classify.data.records import read_records
+from tae_fast.classify.data.cells import NO_SEPARATOR, check_spaced_labels, read_cells, split
+from tae_fast.classify.data.labels import MISSING_MARKS, as_cell, as_flag, is_matrix, is_missing, unify
+from tae_fast.classify.data.layout import Layout
+from tae_fast.classify.data.sources import Source, read_sources
 from tae_fast.classify.errors import InputError, SettingError
 
-# A rule is one of these and a separator. A table's rule says nothing of a folder, where spaces are the default.
-CELLS, LINES = "cells:", "lines:"
-Place = Callable[[int], str]
+# A stored rule is one of these prefixes and then a separator. The rule of a table's cells says nothing of the lines of
+# a corpus folder or of fastText, where spaces are the default.
+CELL_RULE = "cells:"
+LINE_RULE = "lines:"
+# Some programs write these for a missing value, but they are too often real labels to be dropped.
+DOUBTFUL_MARKS = "None", "-", "?", "."
+_ABBREVIATION = re.compile(r"[A-Z]{2,5}")
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """Documents and their labels.
+
+    Attributes:
+        texts: Each document's text.
+        labels: Each document's labels, sorted and with no repeats.
+        rule: How the labels were split. It is the `stored_rule` by which later files are read.
+        unmerged: The rows, if some were merged into one document. A run of release 0.2.0 must resume on those.
+        missing_marks: How many documents had each mark of a missing value, such as "NA", in place of labels.
+    """
+
     texts: list[str]
-    labels: list[list[str]]  # each document's, sorted, with no repeats
-    rule: str | None = field(default=None, compare=False)  # how the labels were split: later files' `stored_rule`
-    # If rows were merged into documents: the rows, on which a run of release 0.2.0 was trained and must resume.
+    labels: list[list[str]]
+    rule: str | None = field(default=None, compare=False)
     unmerged: "Corpus | None" = field(default=None, compare=False)
+    missing_marks: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -36,17 +54,33 @@ class Corpus:
 
     def label_set(self) -> dict[str, None]:
         """The labels as an ordered set."""
-        return dict.fromkeys(label for labels in self.labels for label in labels)
+        return dict.fromkeys(chain.from_iterable(self.labels))
 
     def without_blanks(self) -> "Corpus":
         """A document with neither text nor labels is an empty row, which only some formats can hold."""
-        return self._only([index for index, text in enumerate(self.texts) if text or self.labels[index]])
+        return self._select([index for index, text in enumerate(self.texts) if text or self.labels[index]])
 
-    def _only(self, kept: Sequence[int]) -> "Corpus":
-        return replace(self, texts=[self.texts[at] for at in kept], labels=[self.labels[at] for at in kept])
+    def _select(self, indices: Sequence[int]) -> "Corpus":
+        return replace(self, texts=[self.texts[at] for at in indices], labels=[self.labels[at] for at in indices])
+
+    def remarks(self, kind: str) -> list[str]:
+        """Lines that tell the user about missing labels. `kind` says which documents these are, such as "training"."""
+        documents, remarks = self.without_blanks().labels, []
+        if unlabelled := documents.count([]):
+            remarks.append(f"{unlabelled:,} of {len(documents):,} {kind} documents have no label")
+        for mark, count in self.missing_marks.items():
+            remarks.append(
+                f"'{mark}' is read as a missing value in {count:,} {kind} documents; "
+                f"the label separator {NO_SEPARATOR!r} keeps it as a label"
+            )
+        labels = self.label_set()
+        for mark in sorted(filter(labels.__contains__, (*MISSING_MARKS, *DOUBTFUL_MARKS))):
+            count = sum(mark in document for document in documents)
+            remarks.append(f"'{mark}' is read as a label of {count:,} {kind} documents; if it means none, delete it")
+        return remarks
 
     def require_known(self, known: Collection[str], name: object) -> None:
-        """For scoring: every score would be 0, which says nothing of the model."""
+        """Refuses to score on these documents if every score would be 0, which says nothing of the model."""
         if (labels := self.label_set()).keys().isdisjoint(known):
             ours, theirs = (", ".join(repr(label[:30]) for label in islice(each, 3)) for each in (labels, known))
             raise SettingError(
@@ -56,7 +90,7 @@ class Corpus:
             )
 
     def require_contrast(self, name: object) -> None:
-        """For training: a model learns a label from the documents that lack it too."""
+        """Refuses to train on these documents if none lacks the only label, since a model learns from the contrast."""
         if len(labels := self.label_set()) == 1 and all(self.without_blanks().labels):
             raise InputError(
                 f"every document in {name} has the one label {next(iter(labels))[:80]!r}, so there is nothing to "
@@ -64,130 +98,126 @@ class Corpus:
             )
 
 
-def _stored(layout: Layout, kind: str) -> str | None:
-    return layout.stored_rule.removeprefix(kind) if layout.stored_rule and layout.stored_rule.startswith(kind) else None
+def _stored_separator(layout: Layout, prefix: str) -> str | None:
+    rule = layout.stored_rule
+    return rule.removeprefix(prefix) if rule and rule.startswith(prefix) else None
 
 
-def _corpus(
-    name: object,
-    texts: list[str],
-    cells: Sequence[Any],
-    place: Place,
-    layout: Layout,
-    known: Collection[str],
-    rule: str | None = None,
-) -> Corpus:
-    """A cell is a string that is still to be split, or a list."""
-    if not texts:
-        raise InputError(f"{name} holds no document")
+def _first_places(source: Source) -> dict[str, str]:
+    """Where each distinct cell that is still to be split first stands."""
     places: dict[str, str] = {}
-    for index, cell in enumerate(cells):
+    for index, cell in enumerate(source.cells):
         if isinstance(cell, str) and cell.strip() not in places:
-            places[cell.strip()] = place(index)
-    if places:
-        lists, separator = read_cells(places, layout.label_separator, _stored(layout, CELLS), known)
-        cells = [lists[cell.strip()] if isinstance(cell, str) else cell for cell in cells]
-        rule = separator and CELLS + separator
-    if is_matrix(cells):
-        raise InputError(
-            f"{name} holds what looks like a matrix of 0 and 1, which does not name them; give a list of each "
-            "document's labels, or a column for each label under its name"
-        )
-    labels = unify(cells, known, layout.keep_label_case)
-    if not any(labels):
-        raise InputError(f"{name} holds no label")
-    return Corpus(texts, labels, rule or layout.stored_rule)
+            places[cell.strip()] = source.place(index)
+    return places
 
 
-def _files(folder: Path, part: str) -> list[Path]:
-    """The raw texts, the tokenized texts and the labels, each gzipped if it is there only so."""
-    paths = (folder / f"{part}_{kind}.txt" for kind in ("raw_texts", "texts", "labels"))
-    return [packed if not path.exists() and (packed := Path(f"{path}.gz")).exists() else path for path in paths]
-
-
-def has_split(folder: Path, split: str) -> bool:
-    return folder.is_dir() and any(path.exists() for path in _files(folder, split))
-
-
-def text_file(folder: Path, split: str) -> Path:
-    raw, tokenized, _ = _files(folder, split)
-    if not raw.exists() and not tokenized.exists():
-        raise InputError(f"{folder} holds neither {raw.name} nor {tokenized.name}")
-    return raw if raw.exists() else tokenized
-
-
-def _read_folder(folder: Path, part: str, layout: Layout, known: Collection[str]) -> Corpus:
-    def read(path: Path) -> list[str]:
-        with path.open("rb") as stream:
-            return [line.strip() for line in read_lines(stream, path, layout.encoding)]
-
-    def place(index: int) -> str:
-        return f"{label_path}, line {index + 1}"
-
-    text_path, label_path = text_file(folder, part), _files(folder, part)[2]
-    separator = layout.label_separator or _stored(layout, LINES)
-    texts, labels = read(text_path), [split(line, separator or " ") for line in read(label_path)]
-    if len(texts) != len(labels):
-        raise InputError(
-            f"{text_path} has {len(texts):,} lines but {label_path} has {len(labels):,}; "
-            "each document needs one line in both, even an empty one"
-        )
-    if not texts:
-        raise InputError(f"{text_path} is empty")
+def _split_spaced(
+    source: Source, separator: str | None, known: Collection[str], beside_tables: bool
+) -> list[list[str]]:
+    """The labels of a corpus folder's lines, or of fastText's. Without a `separator`, spaces stand between them."""
+    lines = [[cell] if isinstance(cell, str) else cell for cell in source.cells]
+    if separator and beside_tables and not any(separator in part for line in lines for part in line):
+        separator = None  # It was meant for the tables.
+    documents = [[label for part in line for label in split(part, separator or " ")] for line in lines]
     if not separator:
-        refuse_marks(labels, map(place, range(len(labels))), known)
-    return _corpus(label_path, texts, labels, place, layout, known, separator and LINES + separator)
+        check_spaced_labels(documents, source.place, known)
+    return documents
 
 
-def _merged(corpus: Corpus, records: Sequence[Record]) -> Corpus:
+def _split_cells(
+    sources: Sequence[Source], layout: Layout, known: Collection[str]
+) -> tuple[list[list[str]], str | None]:
+    """Each document's labels as they are spelled in the sources, and the rule by which they were split."""
+    tables = [source for source in sources if not source.spaced]
+    line_separator = layout.label_separator or _stored_separator(layout, LINE_RULE)
+    rule = LINE_RULE + line_separator if line_separator and len(tables) < len(sources) else None
+    labels_of: dict[str, list[str]] = {}
+    if any(places := list(map(_first_places, tables))):
+        labels_of, separator = read_cells(places, layout.label_separator, _stored_separator(layout, CELL_RULE), known)
+        rule = CELL_RULE + separator if separator else rule
+    documents = []
+    for source in sources:
+        if source.spaced:
+            found = _split_spaced(source, line_separator, known, beside_tables=bool(tables))
+        else:
+            found = [labels_of[cell.strip()] if isinstance(cell, str) else cell for cell in source.cells]
+        if is_matrix(found):
+            raise InputError(
+                f"{source.name} holds what looks like a matrix of 0 and 1, which does not name them; give a list of "
+                "each document's labels, or a column for each label under its name"
+            )
+        documents += found
+    return documents, rule
+
+
+def _find_missing(sources: Sequence[Source], documents: list[list[str]], known: Collection[str]) -> dict[int, str]:
+    """The indices of the documents that have a mark of a missing value in place of labels, each with its mark.
+
+    A mark is a real label if the model knows it or if it is the item of a list. One that is a word, as "null" is, is
+    also real wherever it stands if some document has it beside other labels.
+    """
+    cells = ((cell, source.spaced) for source in sources for cell in source.cells)
+    marked = {
+        index: labels[0]
+        for index, (labels, (cell, spaced)) in enumerate(zip(documents, cells, strict=True))
+        if len(labels) == 1 and labels[0] in MISSING_MARKS
+        if spaced or (isinstance(cell, str) and cell.strip() == labels[0])
+    }
+    if not marked:
+        return marked
+    others = {label for index, labels in enumerate(documents) if index not in marked for label in labels}
+    real = {mark for mark in MISSING_MARKS if mark in known or (mark in others and mark.isalpha())}
+    if 2 * sum(1 for label in others if _ABBREVIATION.fullmatch(label)) > len(others):
+        real.add("NA")  # Beside "EU" and "APAC" it is North America, and beside "ZA" Namibia.
+    return {index: mark for index, mark in marked.items() if mark not in real}
+
+
+def _merge_rows(corpus: Corpus, ids: Iterable[Any]) -> Corpus:
     """Rows that repeat an id and its text with other labels are one document. Apart, each would deny the others."""
     groups: dict[tuple[str, str], list[int]] = {}
-    for index, record in enumerate(records):
-        if record.id not in (None, ""):
-            groups.setdefault((str(record.id), corpus.texts[index]), []).append(index)
+    for index, identifier in enumerate(ids):
+        if identifier not in (None, ""):
+            groups.setdefault((str(identifier), corpus.texts[index]), []).append(index)
     labels, dropped = list(corpus.labels), set()
     for first, *rest in groups.values():
         if any(labels[index] != labels[first] for index in rest):
             labels[first] = sorted({label for index in (first, *rest) for label in labels[index]})
             dropped.update(rest)
+    if not dropped:
+        return corpus
     kept = [index for index in range(len(labels)) if index not in dropped]
-    return replace(corpus, labels=labels, unmerged=corpus)._only(kept) if dropped else corpus
+    return replace(corpus, labels=labels, unmerged=corpus)._select(kept)
 
 
-def _read_file(path: Path, layout: Layout, known: Collection[str]) -> Corpus:
-    form = layout.format_of(path)
-    with path.open("rb") as stream:
-        if form == "lines":
-            raise SettingError(
-                f"cannot tell where the labels are in {path}; save it as .csv, .tsv, .jsonl or .parquet, or give its "
-                f"{{}} (fasttext for lines with {PREFIX})",
-                "format",
-            )
-        records = list(read_records(stream, path, layout, labelled=True))
-
-    def place(index: int) -> str:
-        return f"{path}, {'row' if form == 'parquet' else 'line'} {records[index].line}"
-
-    cells: list[Any] = [record.labels for record in records]
-    rule = None
-    if form == "fasttext" and (separator := layout.label_separator or _stored(layout, LINES)):
-        cells, rule = (
-            [[part for label in cell for part in split(label, separator)] for cell in cells],
-            LINES + separator,
-        )
-    elif form == "fasttext":
-        refuse_marks(cells, map(place, range(len(cells))), known)
-    texts = [record.text.strip() for record in records]
-    return _merged(_corpus(path, texts, cells, place, layout, known, rule), records)
+def _concatenate(sources: Sequence[Source], layout: Layout, known: Collection[str]) -> Corpus:
+    """One corpus of the sources' documents. All that is judged from the labels is judged on all of them together."""
+    name = " + ".join(str(source.name) for source in sources)
+    texts = [text for source in sources for text in source.texts]
+    if not texts:
+        raise InputError(f"{name} holds no document")
+    documents, rule = _split_cells(sources, layout, known)
+    missing = {} if layout.label_separator == NO_SEPARATOR else _find_missing(sources, documents, known)
+    for index in missing:
+        documents[index] = []
+    labels = unify(documents, known, layout.keep_label_case)
+    if not any(labels):
+        raise InputError(f"{name} holds no label")
+    corpus = Corpus(texts, labels, rule or layout.stored_rule, missing_marks=Counter(missing.values()))
+    return _merge_rows(corpus, chain.from_iterable(source.ids or [None] * len(source.texts) for source in sources))
 
 
-def read_corpus(path: Path, split: str = "train", layout: Layout | None = None, known: Collection[str] = ()) -> Corpus:
-    """A file, or a folder's "train" or "test" files. `known` is the labels of the model or of the training set."""
-    layout, known = layout or Layout(), dict.fromkeys(known)
-    return _read_folder(path, split, layout, known) if path.is_dir() else _read_file(path, layout, known)
+def read_corpus(
+    paths: Path | Sequence[Path], split: str = "train", layout: Layout | None = None, known: Collection[str] = ()
+) -> Corpus:
+    """The documents of one or several files and folders, in order. `split` picks a folder's "train" or "test" files."""
+    layout = layout or Layout()
+    sources = read_sources([paths] if isinstance(paths, Path) else paths, split, layout)
+    return _concatenate(sources, layout, dict.fromkeys(known))
 
 
-def _column(values: Any, name: str) -> list[Any]:
+def _as_list(values: Any, name: str) -> list[Any]:
+    """The items of the argument `name`, which must be a list, an array or a DataFrame's column."""
     if (
         isinstance(values, str | bytes | Mapping | set)
         or hasattr(values, "columns")
@@ -201,18 +231,18 @@ def _column(values: Any, name: str) -> list[Any]:
 
 def as_texts(texts: Iterable[str]) -> list[str]:
     """The texts as they are. A missing value is an empty document."""
-    column = _column(texts, "texts")
+    column = texts if type(texts) is list else _as_list(texts, "texts")
     for index, text in enumerate(column):
         if not isinstance(text, str) and not is_missing(text):
             raise TypeError(f"texts[{index}] must be a string, not {type(text).__name__}")
     return [text if isinstance(text, str) else "" for text in column]
 
 
-def _flagged(table: Any) -> list[list[str]]:
-    """Each row's labels, from a DataFrame with a column of 0 and 1 for each."""
+def _labels_from_flags(table: Any) -> list[list[str]]:
+    """Each row's labels, from a DataFrame with a column of 0 and 1 for each label."""
     documents: list[list[str]] = [[] for _ in range(len(table))]
     for name in table.columns:
-        for labels, value in zip(documents, _column(table[name], f"labels[{name!r}]"), strict=True):
+        for labels, value in zip(documents, _as_list(table[name], f"labels[{name!r}]"), strict=True):
             if (flag := as_flag(value)) is None:
                 raise InputError(
                     f"labels[{name!r}] holds {str(value)[:30]!r}; give one column of labels, or a DataFrame with "
@@ -230,12 +260,13 @@ def as_corpus(
 
     `labels` may also be a DataFrame with a column of 0 and 1 for each label.
     """
-    documents = [text.strip() for text in as_texts(texts)]
-    column = _flagged(labels) if hasattr(labels, "columns") else _column(labels, "labels")
-    if len(documents) != len(column):
-        raise InputError(f"there are {len(documents):,} texts but labels for {len(column):,}")
+    stripped = [text.strip() for text in as_texts(texts)]
+    column = _labels_from_flags(labels) if hasattr(labels, "columns") else _as_list(labels, "labels")
+    if len(stripped) != len(column):
+        raise InputError(f"there are {len(stripped):,} texts but labels for {len(column):,}")
     cells = list(map(as_cell, column))
     if None in cells:
         index = cells.index(None)
         raise TypeError(f"labels[{index}] must hold strings or numbers, not {repr(column[index])[:80]}")
-    return _corpus("labels", documents, cells, "labels[{}]".format, layout or Layout(), dict.fromkeys(known))
+    source = Source("labels", stripped, cells, "labels[{}]".format)
+    return _concatenate([source], layout or Layout(), dict.fromkeys(known))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tae_fast.classify.data.vocabulary import LONGEST_WORD, Spellings, Vocabulary
-from tae_fast.classify.data.words import is_unspaced
+from tae_fast.classify.data.words import is_unspaced, whole_glyphs
 
 LETTERS_A_PIECE = 100  # at most, on average. A longer text is cut before the tokenizer reads it.
 
@@ -57,7 +57,7 @@ class Pieces(Vocabulary):
                 start, end = span
             start, end = skipped + start, skipped + end
             spans.append((end - len(text[start:end].lstrip()), end))
-        return spans
+        return whole_glyphs(text, spans)
 
     def spell(self, words: Sequence[str]) -> Spellings:
         rows = np.array([self.tokens[piece] for piece in words], np.int64)

@@ -14,8 +14,6 @@ from itertools import chain, islice, takewhile
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from tae_fast.classify.data.lines import LONGEST_RECORD
@@ -44,21 +42,22 @@ def _width(head: list[bytes], path: Path) -> int:
     return width
 
 
-def _parse(numbers: list[bytes], width: int) -> Tensor:
+def _parse(numbers: list[bytes], width: int) -> np.ndarray:
     if len(numbers) != width:
         raise ValueError(f"{len(numbers)} numbers, where the first vectors have {width}")
-    vector = torch.from_numpy(np.array(numbers, dtype=np.float64)).float()
-    if not vector.isfinite().all():
+    with np.errstate(over="ignore"):  # A number that is too large for float32 is refused below.
+        vector = np.array(numbers, dtype=np.float64).astype(np.float32)
+    if not np.isfinite(vector).all():
         raise ValueError("a number is not finite")
     return vector
 
 
-def _select(lines: Iterator[bytes], wanted: Container[str], rules: str, path: Path) -> dict[str, Tensor]:
+def _select(lines: Iterator[bytes], wanted: Container[str], rules: str, path: Path) -> dict[str, np.ndarray]:
     head = [line.removeprefix(codecs.BOM_UTF8) for line in islice(lines, 10)]
     if head and len(fields := head[0].split()) == 2 and all(map(bytes.isdigit, fields)):
         head[0] = b""  # word2vec and fastText begin with the count and the width
     width = _width(head, path)
-    found: dict[str, Tensor] = {}
+    found: dict[str, np.ndarray] = {}
     ranks: dict[str, int] = {}
     faults: dict[str, str] = {}
     for number, line in enumerate(chain(head, lines), 1):
@@ -83,7 +82,7 @@ def _select(lines: Iterator[bytes], wanted: Container[str], rules: str, path: Pa
     return found
 
 
-def read_vectors(path: Path, wanted: Container[str], rules: str = "standard") -> dict[str, Tensor]:
+def read_vectors(path: Path, wanted: Container[str], rules: str = "standard") -> dict[str, np.ndarray]:
     """The vectors of those `wanted` words that the file has. `rules` are those by which the words were split."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
@@ -97,8 +96,8 @@ def read_vectors(path: Path, wanted: Container[str], rules: str = "standard") ->
     return found
 
 
-def digest(found: dict[str, Tensor]) -> str:
+def digest(found: dict[str, np.ndarray]) -> str:
     hashed = hashlib.sha256()
     for word in sorted(found):
-        hashed.update(word.encode() + found[word].numpy().tobytes())
+        hashed.update(word.encode() + found[word].tobytes())
     return hashed.hexdigest()

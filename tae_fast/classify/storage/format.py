@@ -34,8 +34,11 @@ def _from_version_3(old: dict[str, Any]) -> dict[str, Any]:
     """A run with a "rehearsal" added documents to another model. It predicts as any other, but cannot be resumed."""
     run = dict(old.get("run", {}))
     rehearsal = run.pop("rehearsal", None)
+    settings = dict(old.get("settings", {}))
+    if (words := settings.get("words", "standard")) != "version-1":  # The model keeps its own word rules.
+        settings["words"] = f"version-3-{words}"
     # Version 3 chose its thresholds for precisions by an unsound bound, so they are withdrawn.
-    return {"run": run, "precisions": [], "resume": None if rehearsal else old.get("resume")}
+    return {"run": run, "settings": settings, "precisions": [], "resume": None if rehearsal else old.get("resume")}
 
 
 # For each old version, what makes its manifest one of the next. New settings need nothing: their defaults are the old.

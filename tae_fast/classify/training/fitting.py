@@ -117,6 +117,8 @@ def _resume(job: Job, writer: Writer) -> Trainer:
         stored = storage.from_manifest(manifest)
         weights = storage.read_tensors(writer.path, manifest, "weights")
         vocabulary, network = restoring.restore(stored, weights, job.backend)
+    if stored.settings.words == f"version-3-{job.settings.get('words')}":  # The run keeps its release's word rules.
+        job = replace(job, settings={**job.settings, "words": stored.settings.words})
     corpus, settings = _same_corpus(job, stored, vocabulary, refusal), stored.settings
     longer = job.settings.get("epochs", settings.epochs) != settings.epochs  # it is to have exactly so many
     settings = replace(settings, **{"patience": 0 if longer else settings.patience, **job.settings})
@@ -223,6 +225,8 @@ def train(
         try:
             if enlist:
                 job.say(f"{enlist(trainer)} ranks share each batch of {trainer.settings.batch_size}")
+            for remark in corpus.remarks("training") + (checking.remarks("validation") if checking else []):
+                job.say(remark)
             _announce(trainer, job.say)
             return _run(trainer, writer, say)
         except KeyboardInterrupt as interrupt:

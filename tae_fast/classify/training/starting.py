@@ -137,7 +137,7 @@ def start(
         encoder=encoders.describe(vocabulary, network) if settings.encoder else None,
     )
     with torch.no_grad():
-        rows = {vocabulary.tokens[word]: vector for word, vector in found.items()}
+        rows = {vocabulary.tokens[word]: torch.from_numpy(vector) for word, vector in found.items()}
         spread = 0.0 if settings.encoder else recipe.start_vectors(network.embedding.weight, rows)
         recipe.start(network, settings, label_frequencies(description), spread)
     network.to(device)

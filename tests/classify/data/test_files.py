@@ -182,7 +182,7 @@ def test_an_endless_record_is_refused_at_the_limit(form, start, filler):
     stream = io.BytesIO(start + filler * (2 * lines.LONGEST_RECORD // len(filler)))
     with pytest.raises(InputError, match="at most 16,777,216 characters"):
         list(read_records(stream, "in", Layout(form), False))
-    assert stream.tell() <= lines.LONGEST_RECORD + 2 * lines.CHUNK
+    assert stream.tell() <= lines.LONGEST_RECORD + 2 * lines.CHUNK_BYTES
 
 
 def test_long_records_and_long_files_of_carriage_returns_are_read():

@@ -102,7 +102,7 @@ def test_a_literal_is_read(form):
         lambda row: str(row)[:-1],
         lambda row: str(row)[1:-1],
         lambda row: f"List({', '.join(row)})",
-        lambda row: "".join(f"<{label}>" for label in row),
+        lambda row: f"<{', '.join(row)}>",
         lambda row: "".join(f"__label__{label}" for label in row),
         "#".join,
     ],

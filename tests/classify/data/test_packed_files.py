@@ -9,8 +9,9 @@ import pytest
 from classify.paths import TINY
 from classify.reading import file_corpus
 from tae_fast.classify.data import lines, parquet
-from tae_fast.classify.data.corpus import Corpus, has_split, read_corpus, text_file
+from tae_fast.classify.data.corpus import Corpus, read_corpus
 from tae_fast.classify.data.records import Layout, read_records
+from tae_fast.classify.data.sources import has_split, text_file
 from tae_fast.classify.errors import InputError
 
 EXPECTED = Corpus(["rain é", "a goal"], [["a", "b"], ["c"]])

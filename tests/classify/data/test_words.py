@@ -13,7 +13,7 @@ ANY_SCRIPT = [
     ("U.S. oil-price, up 1,000!", ["u", "s", "oil", "price", "up", "1", "000"]),
     ("Cafe\u0301 CAFÉ \ufb01n \uff21", ["café", "café", "fin", "a"]),
     ("नमस्ते दुनिया", ["नमस्ते", "दुनिया"]),
-    ("مَرْحَبًا Привет 한국어", ["مَرْحَبًا", "привет", "한국어"]),
+    ("مرحبا Привет 한국어", ["مرحبا", "привет", "한국어"]),
     ("東京でGPUを。", ["東", "京", "で", "gpu", "を"]),
     ("ที่นี่", ["ที่", "นี่"]),
 ]
@@ -57,11 +57,11 @@ def test_the_shortcut_for_ascii_changes_nothing(text):
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(st.text(st.sampled_from("aΣ.+#' \u00a0\u0301\u00ad™雪") | st.characters()))
 def test_version_1_splits_piece_by_piece_as_it_did_the_whole_text(text):
-    whole = words._WORDS["version-1"].findall(unicodedata.normalize("NFKC", text).lower())
+    whole = words._word_pattern(words.RULES["version-1"]).findall(unicodedata.normalize("NFKC", text).lower())
     assert split_words(text, "version-1") == whole
 
 
-@pytest.mark.parametrize("rules", words._WORDS)
+@pytest.mark.parametrize("rules", words.RULES)
 @pytest.mark.parametrize("marks", ["\u0301\u0316", "\u0301\uff9e", "\u0f73"])
 def test_no_long_run_of_marks_reaches_the_quadratic_sort(rules, marks, monkeypatch):
     lengths, normalize = [], unicodedata.normalize
