@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from tae_fast import module
 from tae_fast.arguments import BackendName
@@ -11,11 +12,12 @@ from tae_fast.functional import Attention, attention, tae, topic_vectors
 
 __all__ = ["TAE"]
 
+# As in module.py, `torch.fx.symbolic_trace` records each of these as one node.
 torch.fx.wrap("tae")
 torch.fx.wrap("attention")
 torch.fx.wrap("topic_vectors")
 
-# The names in a plain TAE, and theirs.
+# For each parameter of a plain TAE, the authors' key. Those of `_BY_TOPIC` follow "clusterAttList.{topic}.".
 _WHOLE = {"topics": "topic_emb.weight", "gate_down": "topc_att.fc.0.weight", "gate_up": "topc_att.fc.2.weight"}
 _BY_TOPIC = {
     "query_weight": "attn_Ua.weight",
@@ -26,16 +28,26 @@ _BY_TOPIC = {
 
 
 def _is_unaltered(layer: nn.Module, kind: type[nn.Module]) -> bool:
-    """Pruning, weight norm, LoRA and offloading act only when a layer is called, so its `weight` can be stale."""
+    """Whether `layer.weight` is the weight that a call would apply.
+
+    Pruning, weight norm, LoRA and offloading act only when a layer is called, so under them it can be stale.
+    """
     return type(layer) is kind and not layer._forward_pre_hooks and "forward" not in layer.__dict__
 
 
-def _read(linear: Any, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight and bias that `linear` applies. If it is altered, they come from its images of a basis and of zero."""
-    if _is_unaltered(linear, nn.Linear):
-        return linear.weight, linear.bias
-    images = linear(torch.eye(linear.in_features + 1, linear.in_features, dtype=like.dtype, device=like.device))
-    return (images[:-1] - images[-1]).mT, images[-1]
+def _weight_and_bias(layer: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and bias that a linear layer applies to inputs with the dtype and device of `like`.
+
+    An altered layer is called on an identity matrix and on a row of zeros, which gives them both.
+    """
+    if _is_unaltered(layer, nn.Linear):
+        return layer.weight, layer.bias
+    outputs = layer(torch.eye(layer.in_features + 1, layer.in_features, dtype=like.dtype, device=like.device))
+    return (outputs[:-1] - outputs[-1]).mT, outputs[-1]
+
+
+def _weight(layer: Any, like: Tensor) -> Tensor:
+    return layer.weight if _is_unaltered(layer, nn.Linear) else _weight_and_bias(layer, like)[0]
 
 
 class _TopicAttention(nn.Module):
@@ -54,9 +66,14 @@ class _Gate(nn.Module):
 
 
 class TAE(nn.Module):
-    """Per-topic weights and the feature gate, held in submodules under the authors' names and stacked for each call.
+    """TAE with per-topic weights and the feature gate. The weights lie in submodules under the authors' names.
 
     Unlike theirs, padding draws no attention: the result equals theirs on each document without its padding.
+
+    Args:
+        topic_num: the number of topics.
+        topic_emb_len: the width of a topic's embedding.
+        hidden_size: the width of a token's state.
     """
 
     def __init__(
@@ -72,9 +89,9 @@ class TAE(nn.Module):
         super().__init__()
         self.num_topics, self.topic_dim, self.hidden_size = topic_num, topic_emb_len, hidden_size
         self.backend = backend
-        attention_dim = self._empty_plain().attention_dim  # which also checks the arguments
+        attention_dim = self._empty_plain().attention_dim  # Building a plain layer also checks the arguments.
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        # In the authors' order, by which an optimizer's state finds its parameters.
+        # The submodules are made in the authors' order, because an optimizer's state finds parameters by position.
         self.topic_emb = nn.Embedding(topic_num, topic_emb_len, **factory)
         nn.init.xavier_uniform_(self.topic_emb.weight)
         self.topc_att = _Gate(hidden_size, topic_num, **factory)
@@ -89,22 +106,35 @@ class TAE(nn.Module):
             if isinstance(layer, nn.Linear):
                 layer.reset_parameters()
 
-    def _weights(self) -> dict[str, Any]:
-        """Named and shaped as in a plain TAE."""
+    def _topics(self) -> Tensor:
         if _is_unaltered(self.topic_emb, nn.Embedding):
-            topics = self.topic_emb.weight
-        else:  # an offloaded weight is on the meta device between calls, and its hook moves the input
-            device = self.topic_emb.weight.device
-            topics = self.topic_emb(torch.arange(self.num_topics, device="cpu" if device.type == "meta" else device))
-        queries = [_read(topic.attn_Ua, topics) for topic in self.clusterAttList]
-        return {
+            return self.topic_emb.weight
+        # An offloaded weight is on the meta device between calls, and its hook moves the input to where it will be.
+        device = self.topic_emb.weight.device
+        return self.topic_emb(torch.arange(self.num_topics, device="cpu" if device.type == "meta" else device))
+
+    def _weights(self, for_call: bool = True) -> dict[str, Any]:
+        """The weights under the names and in the shapes of a plain TAE.
+
+        With `for_call` they need only give the same results, which on a CPU saves half of the copying.
+        """
+        topics, attentions = self._topics(), list(self.clusterAttList)
+        weights = {
+            "key_weight": torch.stack([_weight(each.attn_Wa, topics) for each in attentions]),
+            "score_weight": torch.cat([_weight(each.v, topics) for each in attentions]),
+            "gate_down": _weight(self.topc_att.fc[0], topics),
+            "gate_up": _weight(self.topc_att.fc[2], topics),
+        }
+        query_layers = [_weight_and_bias(each.attn_Ua, topics) for each in attentions]
+        if for_call and isinstance(topics, Tensor) and topics.is_cpu:
+            # Each query weight meets a single vector, so applying it costs less than copying it, though on a GPU it
+            # would cost a launch. The finished queries are passed as the weights of topics that are all the number 1.
+            queries = torch.stack([linear(topic, *layer) for topic, layer in zip(topics, query_layers, strict=True)])
+            return weights | {"topics": queries.new_ones(len(queries), 1), "query_weight": queries[:, :, None]}
+        return weights | {
             "topics": topics,
-            "query_weight": torch.stack([weight for weight, _ in queries]),
-            "query_bias": torch.stack([bias for _, bias in queries]),
-            "key_weight": torch.stack([_read(topic.attn_Wa, topics)[0] for topic in self.clusterAttList]),
-            "score_weight": torch.cat([_read(topic.v, topics)[0] for topic in self.clusterAttList]),
-            "gate_down": _read(self.topc_att.fc[0], topics)[0],
-            "gate_up": _read(self.topc_att.fc[2], topics)[0],
+            "query_weight": torch.stack([weight for weight, _ in query_layers]),
+            "query_bias": torch.stack([bias for _, bias in query_layers]),
         }
 
     def forward(self, inputs: Tensor, masks: Tensor | None = None) -> Tensor:
@@ -133,7 +163,7 @@ class TAE(nn.Module):
     def to_plain(self) -> module.TAE:
         """A `tae_fast.TAE` with a copy of the weights. What is frozen here is frozen there."""
         with torch.inference_mode(False), torch.enable_grad():
-            plain, weights = self._empty_plain(), self._weights()
+            plain, weights = self._empty_plain(), self._weights(for_call=False)
             plain.load_state_dict({name: weight.detach().clone() for name, weight in weights.items()}, assign=True)
         for name, parameter in plain.named_parameters():
             parameter.requires_grad_(weights[name].requires_grad)
@@ -143,22 +173,16 @@ class TAE(nn.Module):
         return f"{self.num_topics}, {self.topic_dim}, {self.hidden_size}, backend={self.backend!r}"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
-        """Also takes a plain TAE's keys. `state_dict` is torch's copy, from which the submodules then read."""
+        """Accepts a plain TAE's keys too, by renaming them in torch's copy of the state dict."""
         for name, key in _WHOLE.items():
             if prefix + name in state_dict:
                 state_dict[prefix + key] = state_dict.pop(prefix + name)
         for name, key in _BY_TOPIC.items():
             for topic, part in enumerate(state_dict.pop(prefix + name, ())):
                 state_dict[f"{prefix}clusterAttList.{topic}.{key}"] = part[None] if name == "score_weight" else part
-        if metadata.get("assign_to_params_buffers"):  # slices of one storage would be taken for tied weights when saved
+        if metadata.get("assign_to_params_buffers"):
+            # Each parameter gets memory of its own. Slices of one storage would be taken for tied weights when saved.
             for key, value in list(state_dict.items()):
                 if key.startswith(f"{prefix}clusterAttList.") and type(value) is Tensor:
                     state_dict[key] = value.detach().clone()
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if stacked := dict(self.named_parameters(recurse=False)):  # a whole layer pickled by release 0.1.0
-            training = self.training
-            TAE.__init__(self, self.num_topics, self.topic_dim, self.hidden_size, backend=self.backend, device="meta")
-            self.train(training).load_state_dict({name: weight.data for name, weight in stacked.items()}, assign=True)

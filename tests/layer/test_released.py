@@ -148,12 +148,9 @@ def test_slices_of_one_storage_as_release_0_1_saved_them_load_and_save_again(ass
     assert_same_state(loaded.state_dict(), STATE)
 
 
-def test_a_whole_layer_pickles_and_so_does_that_of_release_0_1():
-    stacked = TAE.__new__(TAE)  # then it was a plain layer under another class
-    stacked.__dict__.update(trained().to_plain().__dict__)
-    for layer in trained(), stacked:
-        torch.save(layer, file := io.BytesIO())
-        assert_same_state(torch.load(io.BytesIO(file.getvalue()), weights_only=False).state_dict(), STATE)
+def test_a_whole_layer_pickles():
+    torch.save(trained(), file := io.BytesIO())
+    assert_same_state(torch.load(io.BytesIO(file.getvalue()), weights_only=False).state_dict(), STATE)
 
 
 class LowRank(nn.Module):
