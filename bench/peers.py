@@ -24,7 +24,7 @@ def _pool(layer: TAE, scores: Tensor, hidden: Tensor, mask: Tensor | None) -> Te
         scores = scores.masked_fill(~mask[:, None, :], -torch.inf)
     contexts = scores.softmax(-1) @ hidden  # [B, N, D]
     squeezed = 1 if layer.gate == "feature" else 2
-    gate = reference.excite(contexts.mean(squeezed), layer.gate_down, layer.gate_up)
+    gate = reference.compute_gate(contexts.mean(squeezed), layer.gate_down, layer.gate_up)
     return (gate.unsqueeze(squeezed) * contexts).sum(1)
 
 
@@ -73,7 +73,7 @@ def _by_row(layer: TAE, scores: Tensor, rows: Tensor, offsets: Tensor, index: Te
 
     powers = (scores - scores.detach().amax(0)).exp()
     masses = total(powers)
-    gate = reference.excite(total(powers * rows.mean(1, keepdim=True)) / masses, layer.gate_down, layer.gate_up)
+    gate = reference.compute_gate(total(powers * rows.mean(1, keepdim=True)) / masses, layer.gate_down, layer.gate_up)
     documents = torch.repeat_interleave(offsets.diff(), output_size=len(index))
     return total(rows, (embedding(index, powers) * embedding(documents, gate / masses)).sum(1))
 

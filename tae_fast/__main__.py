@@ -9,9 +9,9 @@ def _check() -> int:
 
     try:
         return selfcheck.main()
-    except BrokenPipeError:  # the reader has had enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail too
-        return 141  # what a shell reports for any program that is cut off so
+    except BrokenPipeError:  # The reader has closed the pipe, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or else Python's last flush would fail too.
+        return 141  # A shell reports this status for a program that SIGPIPE has ended.
 
 
 def main() -> int:

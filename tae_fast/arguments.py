@@ -83,7 +83,7 @@ def _check_positions(name: str, tensor: Tensor, device: torch.device) -> None:
 def check_packed(
     hidden: Tensor, mask: Tensor | None, offsets: Tensor, index: Tensor | None, max_length: int | None
 ) -> None:
-    """All but the values of `offsets` and `index`, which `Tokens.check` tests where they lie."""
+    """Checks types and shapes. `Tokens.check` tests the values of `offsets` and `index` later, on their device."""
     if mask is not None:
         raise ValueError("packed tokens have no padding: pass either a mask or offsets")
     if not (hidden.dim() == 2 or (hidden.dim() == 3 and hidden.shape[0] == 1)):
@@ -122,6 +122,7 @@ def check_weights(hidden: Tensor, weights: dict[str, Tensor], feature_gate: bool
                 f"hidden is {dtype} but {name} is {weight.dtype}: convert one of them, or call under torch.autocast"
             )
     shapes = tuple([(name, weight.shape) for name, weight in weights.items()])
+    # While a graph is traced the sizes may be symbols, which cannot be keys of a cache.
     symbolic = torch.compiler.is_compiling() or type(hidden) is not Tensor or torch.jit.is_tracing()
     width = (_width if symbolic else _cached_width)(shapes, feature_gate)
     if hidden.shape[-1] != width:
@@ -130,7 +131,7 @@ def check_weights(hidden: Tensor, weights: dict[str, Tensor], feature_gate: bool
 
 
 def _width(named_shapes: tuple[tuple[str, torch.Size], ...], feature_gate: bool) -> int:
-    """The width that these weights take. `topics`, `key_weight` and `gate_down` set the sizes; the rest must agree."""
+    """Checks that the weights' shapes agree with one another, and returns the width of the states that they take."""
     shapes = dict(named_shapes)
     for name, shape in named_shapes:
         if any(size == 0 for size in shape):
@@ -141,8 +142,8 @@ def _width(named_shapes: tuple[tuple[str, torch.Size], ...], feature_gate: bool)
             raise ValueError(f"{name} must have {allowed} dimensions, but its shape is {list(shapes[name])}")
 
     topics, topic_dim = shapes["topics"]
-    *stacked, attention_dim, width = shapes["key_weight"]
-    rows = (topics, attention_dim) if stacked else (attention_dim,)
+    *per_topic, attention_dim, width = shapes["key_weight"]
+    rows = (topics, attention_dim) if per_topic else (attention_dim,)
     gate_dim, gated = shapes["gate_down"][0], width if feature_gate else topics
     expected = {
         "topics": (topics, topic_dim),
@@ -155,8 +156,9 @@ def _width(named_shapes: tuple[tuple[str, torch.Size], ...], feature_gate: bool)
     }
     for name, shape in named_shapes:
         if shape != expected[name]:
+            kind = "per-topic" if per_topic else "shared"
             raise ValueError(
-                f"{name} must have the shape {list(expected[name])} for {'per-topic' if stacked else 'shared'} weights "
+                f"{name} must have the shape {list(expected[name])} for {kind} weights "
                 f"and the {'feature' if feature_gate else 'topic'} gate, but has {list(shape)}"
             )
     return width

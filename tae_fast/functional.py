@@ -15,12 +15,14 @@ from tae_fast.tokens import real_tokens, unnest
 
 __all__ = ["Attention", "attention", "tae", "topic_vectors"]
 
-WEIGHTS = "topics", "query_weight", "key_weight", "score_weight", "gate_down", "gate_up", "query_bias"
-
 
 class Attention(NamedTuple):
-    """With `pooled` the sum of `share * state` over a document's real tokens, TAE's output is `pooled` for the topic
-    gate and `gate * pooled` for the feature gate. Shapes are for padded input, then for T tokens in any other form."""
+    """Where TAE looked.
+
+    Let `pooled` be the sum of `share * state` over a document's real tokens. TAE's output is `pooled` under the topic
+    gate, and `gate * pooled` under the feature gate. Of two shapes below, the first is for padded input, and the second
+    for T tokens in any other form.
+    """
 
     weights: Tensor  # [B, N, L] or [N, T]: each topic's attention, which sums to 1 over a document's real tokens
     gate: Tensor  # [B, N] for the topic gate, [B, D] for the feature gate
@@ -28,8 +30,9 @@ class Attention(NamedTuple):
 
 
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """As for `linear`, float64 is left alone. So is whatever the checks will refuse."""
-    return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in DTYPES[:3] else tensor
+    """Casts as autocast does for `linear`, which leaves float64 alone. A bad argument is left for the checks."""
+    castable = isinstance(tensor, Tensor) and tensor.dtype in DTYPES and tensor.dtype != torch.float64
+    return tensor.to(dtype) if castable else tensor
 
 
 def _exporting_to_onnx() -> bool:
@@ -49,7 +52,7 @@ def _encode(
     gate: Gate,
     backend: BackendName,
 ) -> tuple[Call, Results | reference.Encoding]:
-    """Checks the arguments, once, and runs the backend."""
+    """Checks the arguments and runs the backend, for the topic vectors if `with_vectors` and else for the output."""
     arguments.check_switches(gate, backend)
     if isinstance(hidden, Tensor) and hidden.is_nested:
         arguments.check_nested(hidden, mask, offsets, index)
@@ -62,7 +65,7 @@ def _encode(
         arguments.check_packed(hidden, mask, offsets, index, max_length)
         hidden = hidden.squeeze(0) if hidden.dim() == 3 else hidden
 
-    if (dtype := internals.autocast_dtype(hidden.device)) is not None:
+    if (dtype := internals.autocast_dtype(hidden)) is not None:
         hidden = _autocast(hidden, dtype)
         weights = {name: _autocast(weight, dtype) for name, weight in weights.items()}
     arguments.check_weights(hidden, weights, gate == "feature")
@@ -71,11 +74,13 @@ def _encode(
         score_bias = score_bias.flatten().to(accumulation_dtype(hidden.dtype))
 
     no_kernels = backend == "auto" and not (hidden.is_cpu or hidden.is_cuda)
-    plain = backend == "reference" or no_kernels or _exporting_to_onnx()
+    by_reference = backend == "reference" or no_kernels or _exporting_to_onnx()
     if mask is not None and mask.dtype != torch.bool:
-        mask = real_tokens(mask.detach(), internals.inside_transform() if plain else not internals.unobserved(mask))
+        # The reference stays in standard ops wherever it can, so that ONNX can export it.
+        as_op = internals.inside_transform() if by_reference else not internals.unobserved(mask)
+        mask = real_tokens(mask.detach(), as_op)
     call = Call(
-        hidden=hidden.contiguous(),  # here, so that the backward finds the copy
+        hidden=hidden.contiguous(),  # Copied here if at all, so that the backward need not copy it again.
         real=mask,
         offsets=offsets,
         index=index,
@@ -91,36 +96,51 @@ def _encode(
         training=False,
         score_bias=score_bias,
     )
-    if not plain:
+    if not by_reference:
         return call, autograd.encode(call)
     inputs = call.inputs()
     inputs.tokens.check()
     encoding = reference.encode(inputs)
-    return call, encoding._replace(output=encoding.output.to(hidden.dtype))  # CUDA's autocast widens sums
+    return call, encoding._replace(output=encoding.output.to(hidden.dtype))  # CUDA's autocast sums in float32.
 
 
-def _explain(call: Call, results: Results | reference.Encoding) -> Attention:
+def _attention_of(call: Call, results: Results | reference.Encoding) -> Attention:
     attention, summary, dtype = results.attention, results.summary, results.output.dtype
-    with without_autocast(attention.device):
-        gate = reference.excite(summary, call.gate_down.to(summary.dtype), call.gate_up.to(summary.dtype))
+    with without_autocast(attention):
+        gate = reference.compute_gate(summary, call.gate_down.to(summary.dtype), call.gate_up.to(summary.dtype))
     if call.feature_gate:
         share = attention.sum(-1)
     elif call.offsets is None:
         share = (attention * gate[:, None, :]).sum(-1)
     else:
         documents = call.inputs().tokens.document_of_each()
-        # Each sums its gradient in a fixed order on its device, where the other may use atomics.
+        # Indexing sums its gradient in a fixed order on CUDA and `embedding` does on a CPU, so a step repeats exactly.
         share = (attention * (gate[documents] if gate.is_cuda else embedding(documents, gate))).sum(-1)
     if call.real is not None:
-        share = share.masked_fill(~call.real, 0)  # so that the gate's gradient takes nothing from padding
+        share = share.masked_fill(~call.real, 0)  # This keeps a gradient that arrives at padding from the gate.
     return Attention(attention.mT.to(dtype), gate.to(dtype), share.to(dtype))
 
 
-def _named(*weights: Tensor | None) -> dict[str, Any]:
-    named = dict(zip(WEIGHTS, weights, strict=True))
-    if named["query_bias"] is None:
-        del named["query_bias"]
-    return named
+def _by_name(
+    topics: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    score_weight: Tensor,
+    gate_down: Tensor,
+    gate_up: Tensor,
+    query_bias: Tensor | None,
+) -> dict[str, Tensor]:
+    weights = {
+        "topics": topics,
+        "query_weight": query_weight,
+        "key_weight": key_weight,
+        "score_weight": score_weight,
+        "gate_down": gate_down,
+        "gate_up": gate_up,
+    }
+    if query_bias is not None:
+        weights["query_bias"] = query_bias
+    return weights
 
 
 def tae(
@@ -142,11 +162,13 @@ def tae(
     backend: BackendName = "auto",
     return_attention: bool = False,
 ) -> Any:
-    """`TAE.forward`. The weights are named and shaped as the parameters of `TAE`, and a `key_weight` of [N, A, D] means
-    per-topic weights."""
-    weights = _named(topics, query_weight, key_weight, score_weight, gate_down, gate_up, query_bias)
+    """`TAE.forward` with the weights as keywords, named and shaped as the parameters of `TAE`.
+
+    A `key_weight` of three dimensions, [N, A, D], means per-topic weights.
+    """
+    weights = _by_name(topics, query_weight, key_weight, score_weight, gate_down, gate_up, query_bias)
     call, results = _encode(hidden, mask, False, weights, offsets, index, max_length, score_bias, gate, backend)
-    return (results.output, _explain(call, results)) if return_attention else results.output
+    return (results.output, _attention_of(call, results)) if return_attention else results.output
 
 
 def attention(hidden: Tensor, mask: Tensor | None = None, **keywords: Any) -> Attention:
@@ -173,7 +195,7 @@ def topic_vectors(
     gate: Gate = "topic",
     backend: BackendName = "auto",
 ) -> Tensor:
-    """`TAE.topic_vectors`."""
-    weights = _named(topics, query_weight, key_weight, score_weight, gate_down, gate_up, query_bias)
+    """`TAE.topic_vectors`, with the keywords of `tae`."""
+    weights = _by_name(topics, query_weight, key_weight, score_weight, gate_down, gate_up, query_bias)
     _, results = _encode(hidden, mask, True, weights, offsets, index, max_length, score_bias, gate, backend)
     return results.topic_vectors.to(results.output.dtype)

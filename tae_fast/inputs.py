@@ -13,7 +13,10 @@ Each = TypeVar("Each")
 
 @dataclass
 class Differentiable(Generic[Each]):
-    """The inputs that have a gradient. This is the one list of them: `Inputs`, `Needs` and `Gradients` extend it."""
+    """An entry for each input that has a gradient. `Inputs`, and the backends' `Needs` and `Gradients`, extend it.
+
+    Shapes use R rows of width D, T tokens, N topics, the attention size A and the gate's bottleneck G.
+    """
 
     values: Each  # [R, D]
     queries: Each  # [N, A]
@@ -21,27 +24,31 @@ class Differentiable(Generic[Each]):
     score_weight: Each  # [A], or [N, A] per topic
     gate_down: Each  # [G, C], where C is D for the feature gate and N for the topic gate
     gate_up: Each  # [C, G]
-    # [T], wide: added to each of the token's scores. It may be minus infinity, and may be anything at padding.
+    # [T], in the accumulation dtype. It is added to each of the token's scores. It may be minus infinity, and may
+    # hold anything at padding.
     score_bias: Each | None = None
 
 
-DIFFERENTIABLE = tuple(field.name for field in fields(Differentiable))
+DIFFERENTIABLE_INPUTS = tuple(field.name for field in fields(Differentiable))
 
 
 @dataclass(kw_only=True)
 class Inputs(Differentiable[Tensor]):
-    """The values, which are those of `tokens`, and the weights share one dtype."""
+    """The tensors of one call. `values` is `tokens.values`, and it has the same dtype as the weights."""
 
     tokens: Tokens
     feature_gate: bool
-    with_vectors: bool = False  # whether the topic vectors take the output's place
+    with_vectors: bool = False  # Whether the topic vectors are wanted in place of the output.
 
     @property
     def per_topic(self) -> bool:
         return self.key_weight.dim() == 3
 
     def kept_shape(self, training: bool) -> tuple[int, int]:
-        """The shape of `Saved.kept`. A graph is traced before its backend is picked, so no backend decides it."""
+        """The shape of the keys that a forward keeps for its backward.
+
+        A graph is traced before its backend is picked, so every backend must keep the same shape.
+        """
         topics, attention_dim = self.queries.shape
         if self.per_topic:
             return 0, topics * attention_dim
@@ -49,4 +56,5 @@ class Inputs(Differentiable[Tensor]):
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are summed."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -7,9 +7,10 @@ from torch.autograd import forward_ad
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None), bool, int, str])
 
 
-# These have no public counterpart.
+# The next three functions have no public counterpart in torch.
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """Raises on the CPU. On CUDA it is a device-side assert, which needs no sync. MPS has none before torch 2.13."""
+    """Raises unless the one-element `condition` is true. On CUDA that is a device-side assert, which needs no sync."""
+    # MPS has no such assert before torch 2.13.
     torch._assert_async(condition.cpu() if condition.device.type == "mps" else condition, message)
 
 
@@ -19,13 +20,16 @@ def inside_transform() -> bool:
 
 
 def inside_forward_mode() -> bool:
+    """Whether forward-mode derivatives are being taken, as by `torch.func.jvp`."""
     return forward_ad._current_level >= 0
 
 
-# These save time on the host.
+# The remaining functions are here to save time.
 def unobserved(*arguments: object) -> bool:
-    """Whether an op on these arguments may skip torch's dispatcher, which would take a quarter of a small call's time:
-    no tracer, mode, transform, profiler or tensor subclass could be listening."""
+    """Whether no tracer, mode, transform, profiler or tensor subclass could be watching an op on these arguments.
+
+    The op may then skip torch's dispatcher, which would take a good part of a small call's time.
+    """
     return not (
         torch.compiler.is_compiling()
         or not _PLAIN_TYPES.issuperset(map(type, arguments))
@@ -38,16 +42,17 @@ def unobserved(*arguments: object) -> bool:
 
 
 def in_memory(gradient: Tensor) -> bool:
-    """False for what only the dispatcher can read, such as the gradients of `is_grads_batched=True`."""
+    """Whether the tensor's values can be read at its address. Those of `is_grads_batched=True`, for one, cannot."""
     return torch._C._has_storage(gradient) and not (gradient.is_neg() or gradient._is_zerotensor())
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """None unless autocast is on for this device."""
-    if not torch._C._is_any_autocast_enabled() and device.type in ("cpu", "cuda"):
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype of autocast on this tensor's device, or None where autocast is off."""
+    if not torch._C._is_any_autocast_enabled() and (tensor.is_cpu or tensor.is_cuda):
         return None
-    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if enabled else None
+    device_type = tensor.device.type
+    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
 
 
 def current_stream(device_index: int) -> int:

@@ -30,7 +30,7 @@ def _resident_peak() -> int:
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
     """How far memory grows during the call: torch's allocations on a GPU, the whole process's pages on the CPU.
 
-    The CPU's needs Linux with glibc, and is None elsewhere.
+    On the CPU that takes Linux with glibc, and the result is None elsewhere.
     """
     gc.collect()
     if device.type == "cuda":
@@ -39,8 +39,8 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
         call()
         return torch.cuda.max_memory_allocated(device) - before
     try:
-        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the call could reuse freed pages unseen
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # Otherwise the call could reuse freed pages unseen.
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the process's peak of resident memory.
         before = _resident_peak()
     except (OSError, IndexError):
         return None

@@ -1,4 +1,4 @@
-"""The layer."""
+"""The layer as an `nn.Module`."""
 
 import math
 from numbers import Integral
@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from tae_fast import per_sample
 from tae_fast.arguments import BackendName, Gate, check_switches
+from tae_fast.deferred_init import DeferredInit, initialize
 from tae_fast.functional import Attention, attention, tae, topic_vectors
-from tae_fast.late_start import LateStart, draw
 
 # `torch.fx.symbolic_trace` records each of these as one node: their checks branch on what a trace does not know.
 torch.fx.wrap("tae")
 torch.fx.wrap("attention")
 torch.fx.wrap("topic_vectors")
 
-QUERY_SPREAD = 1.5  # the standard deviation at which shared queries start
+QUERY_SPREAD = 1.5  # The standard deviation of the queries in a new layer with shared weights.
 
 
 def _size(name: str, value: int) -> int:
@@ -28,8 +28,11 @@ def _size(name: str, value: int) -> int:
     return int(value)
 
 
-class TAE(LateStart):
+class TAE(DeferredInit):
     """The topic-aware encoder: pools token states, [B, L, D], into one vector for each document, [B, D].
+
+    Each of N learned topics attends to a document's tokens. A small network, the gate, weighs the N results, and the
+    output is their sum.
 
     Args:
         hidden_size: D, the width of a token state.
@@ -86,25 +89,27 @@ class TAE(LateStart):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """As in `nn.Linear`, uniform within 1 / sqrt(fan-in), and topics Xavier-uniform; but shared queries are large.
+        """Initialises the weights as `nn.Linear` does, and the topics Xavier-uniform.
 
-        Near 0 tanh is linear, so a small query only adds a constant to a topic's scores, which the softmax removes.
-        Topics that share their weights would then all attend alike.
+        With shared weights, the topics and the query weight start larger than that. Near 0 tanh is linear, so a
+        small query only adds a constant to a topic's scores, which the softmax removes. Topics that share their
+        weights would then all attend alike.
         """
-        # Topics and their weight are of equal size, so that a step moves the queries least.
+        # The topics and the query weight get the same scale, with which an update moves the queries least.
         spread = math.sqrt(QUERY_SPREAD / math.sqrt(self.topic_dim))
         for name in "topics", "query_weight", "query_bias", "key_weight", "score_weight", "gate_down", "gate_up":
             if (weight := getattr(self, name)) is None:
                 continue
             if name in ("topics", "query_weight") and not self.per_topic:
-                draw(weight, "normal_", 0, spread)
+                initialize(weight, "normal_", 0, spread)
             else:
                 fan_in = self.topic_dim if name == "query_bias" else weight.shape[-1]
                 bound = math.sqrt(6 / (self.num_topics + fan_in) if name == "topics" else 1 / fan_in)
-                draw(weight, "uniform_", -bound, bound)
+                initialize(weight, "uniform_", -bound, bound)
         super().reset_parameters()
 
     def _keywords(self) -> dict[str, Any]:
+        """The weights and switches, as the functions of `tae_fast.functional` take them."""
         return {
             "topics": self.topics,
             "query_weight": self.query_weight,
@@ -140,23 +145,30 @@ class TAE(LateStart):
         """
         if per_sample.is_watching(self):
             padded = offsets is None and not hidden.is_nested
-            per_sample.keep(self, padded and not return_attention, mask=mask, score_bias=score_bias)
-        keywords = self._keywords()
-        keywords.update(offsets=offsets, index=index, max_length=max_length, score_bias=score_bias)
-        return tae(hidden, mask, **keywords, return_attention=return_attention)
+            per_sample.record_call(self, padded and not return_attention, mask=mask, score_bias=score_bias)
+        return tae(
+            hidden,
+            mask,
+            offsets=offsets,
+            index=index,
+            max_length=max_length,
+            score_bias=score_bias,
+            return_attention=return_attention,
+            **self._keywords(),
+        )
 
     def attention(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Attention:
         """Each topic's attention, the gate, and each token's share of the output, for the input of `forward`."""
         found = attention(hidden, mask, **layout, **self._keywords())
         if per_sample.is_watching(self):
-            per_sample.refuse_loss(*found)
+            per_sample.refuse_backward(*found)
         return found
 
     def topic_vectors(self, hidden: Tensor, mask: Tensor | None = None, **layout: Any) -> Tensor:
         """What each topic pools before the gate, [B, N, D], for the input of `forward`."""
         vectors = topic_vectors(hidden, mask, **layout, **self._keywords())
         if per_sample.is_watching(self):
-            per_sample.refuse_loss(vectors)
+            per_sample.refuse_backward(vectors)
         return vectors
 
     def extra_repr(self) -> str:
@@ -166,7 +178,8 @@ class TAE(LateStart):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         if f"{prefix}topic_emb.weight" in state_dict:
-            errors = arguments[-1]  # raised even under strict=False, which would otherwise load nothing
+            # torch raises these errors even under strict=False, which would otherwise load nothing and say nothing.
+            errors = arguments[-1]
             errors.append(
                 f'"{prefix}topic_emb.weight" is a key of the TAE that the paper\'s authors released. '
                 "To load their weights, use `from tae_fast.released import TAE`."

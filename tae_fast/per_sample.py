@@ -1,4 +1,4 @@
-"""Each document's gradient under Opacus, with its mask and bias. The layer calls this; it imports nothing of Opacus.
+"""Gives Opacus each document's gradient, under that document's mask and score bias. It imports nothing of Opacus.
 
 For a layer that it does not know, Opacus pushes each call's positional arguments on `layer.activations`. In the
 backward it pops them, and hands the first alone to `layer.ft_compute_sample_grad`, which would attend to padding.
@@ -13,18 +13,18 @@ from torch import Tensor
 from tae_fast import functional
 
 
-class _Replay:
-    """Takes the place of Opacus's function, and remembers each call's mask and bias."""
+class _PerSampleGradient:
+    """Takes the place of `ft_compute_sample_grad`, and remembers each call's mask and score bias."""
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
-        self.kept: dict[int, dict[str, Tensor]] = {}  # by the call's place on Opacus's stack
+        self.calls: dict[int, dict[str, Tensor]] = {}  # The key is the call's position on Opacus's stack.
 
-    def place(self) -> int:
+    def stack_depth(self) -> int:
         return len(getattr(self.layer, "activations", ()))
 
     def __call__(self, parameters: list[Tensor], hidden: Tensor, grad_output: Tensor) -> list[Tensor]:
-        layer, kept = self.layer, self.kept.pop(self.place())
+        layer, by_token = self.layer, self.calls.pop(self.stack_depth())
         names = [name for name, _ in layer.named_parameters()]
 
         def product(weights: list[Tensor], inputs: dict[str, Tensor], grad: Tensor) -> Tensor:
@@ -32,10 +32,10 @@ class _Replay:
             keywords |= {name: value[None] for name, value in inputs.items()}
             return (functional.tae(**keywords) * grad).sum()
 
-        if not len(hidden):  # Poisson sampling can draw no document
+        if not len(hidden):  # Poisson sampling can draw an empty batch.
             return [weight.new_zeros(0, *weight.shape) for weight in parameters]
         each = torch.vmap(torch.func.grad(product), (None, 0, 0))
-        inputs = {"hidden": hidden.to(parameters[0].dtype), **kept}
+        inputs = {"hidden": hidden.to(parameters[0].dtype), **by_token}
         return each([weight.detach() for weight in parameters], inputs, grad_output)
 
 
@@ -44,20 +44,20 @@ def is_watching(layer: Any) -> bool:
     return "ft_compute_sample_grad" in layer.__dict__ and layer.training and torch.is_grad_enabled()
 
 
-def keep(layer: Any, replayable: bool, **by_token: Tensor | None) -> None:
-    """Call it in each forward that Opacus watches, with the arguments that have a row for each document."""
-    if not replayable:
+def record_call(layer: Any, supported: bool, **by_token: Tensor | None) -> None:
+    """Keeps a forward's mask and score bias, `by_token`, for the backward. It raises for a call not `supported`."""
+    if not supported:
         raise ValueError(
             "Opacus takes each row of a layer's first argument for one document, and follows only its first result. "
             "Give TAE padded input and a mask, without `return_attention`."
         )
-    if not isinstance(replay := layer.ft_compute_sample_grad, _Replay):
-        replay = layer.ft_compute_sample_grad = _Replay(layer)
-    replay.kept[replay.place()] = {name: value.detach() for name, value in by_token.items() if value is not None}
+    if not isinstance(hook := layer.ft_compute_sample_grad, _PerSampleGradient):
+        hook = layer.ft_compute_sample_grad = _PerSampleGradient(layer)
+    hook.calls[hook.stack_depth()] = {name: value.detach() for name, value in by_token.items() if value is not None}
 
 
-def refuse_loss(*results: Tensor) -> None:
-    """For results that Opacus does not see. They may be looked at, so it is their backward that raises."""
+def refuse_backward(*results: Tensor) -> None:
+    """Makes a backward through these results raise, since Opacus does not see them. They may still be looked at."""
 
     def refuse(grad: Tensor | None) -> None:
         if grad is not None:

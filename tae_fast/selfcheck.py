@@ -1,4 +1,4 @@
-"""Which backends work here, whether they are right, and what they save."""
+"""`python -m tae_fast`: which backends work here, whether they are right, and how fast they are."""
 
 import importlib
 import os
@@ -15,8 +15,11 @@ from tae_fast import TAE, BackendUnavailable, measure
 from tae_fast.arguments import GATES, BackendName
 from tae_fast.backends.extension import load_extension
 
-TOLERANCE = 1e-4  # float32 against float64; a wrong kernel is off by far more
-BATCH, LENGTH, WIDTH = 40, 500, 300  # the paper's
+TOLERANCE = 1e-4  # The relative error allowed to float32 against float64. A wrong kernel is off by far more.
+# The sizes that are timed are the paper's.
+BATCH = 40
+LENGTH = 500
+WIDTH = 300
 
 
 def _step(layer: TAE, hidden: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
@@ -30,7 +33,7 @@ def _forward(layer: TAE, hidden: Tensor) -> Tensor:
 
 
 def largest_error(backend: BackendName, device: torch.device) -> float:
-    """Of the output and of the gradients, relative to the reference's in float64, over the four architectures."""
+    """The largest relative error of an output or of the gradients, against float64, in the four architectures."""
     errors = []
     for per_topic, gate in product((False, True), GATES):
         torch.manual_seed(0)
@@ -43,7 +46,7 @@ def largest_error(backend: BackendName, device: torch.device) -> float:
         for part in slice(1), slice(1, None):
             ours, exact = (torch.cat([tensor.flatten() for tensor in results[part]]) for results in (found, truth))
             errors.append((ours - exact).norm() / exact.norm())
-    return torch.stack(errors).max().item()  # torch's max keeps a NaN
+    return torch.stack(errors).max().item()  # Unlike Python's max, torch's never drops a NaN.
 
 
 def _print_costs(backends: list[BackendName], device: torch.device, batch: int) -> None:
@@ -99,7 +102,7 @@ def main() -> int:
 
 
 def _explain_missing_gpu(backend: BackendName) -> None:
-    """Raises with what else is missing, if anything is."""
+    """Raises `BackendUnavailable`, naming the missing GPU and anything else that this backend lacks."""
     cause = "torch sees no GPU." if torch.version.cuda or torch.version.hip else "This torch is built without CUDA."
     try:
         load_extension("_cuda") if backend == "native" else importlib.import_module("triton")

@@ -1,4 +1,4 @@
-"""The one owner of layout: padded, packed, jagged and indexed input become `Tokens`.
+"""Turns padded, packed, jagged and indexed input into one type, `Tokens`.
 
 A *row* is one state vector in memory. A *token* is a position in a document, and uses one row. Tokens are numbered in
 reading order through the whole batch, padding included.
@@ -35,7 +35,7 @@ class Tokens(NamedTuple):
     # [T], int32 or int64: each token's row. None means that token t uses row t, and R = T.
     index: Tensor | None  # type: ignore[assignment]
     documents: int  # B
-    max_length: int | None  # exact where `offsets` is None; otherwise the user's hint, which may be any number
+    max_length: int | None  # For padded input this is L. Otherwise it is the user's hint, which may be wrong.
 
     @classmethod
     def of(
@@ -49,7 +49,7 @@ class Tokens(NamedTuple):
 
     @property
     def total(self) -> int:
-        """T."""
+        """T, the number of tokens in the batch, padding included."""
         return (self.values if self.index is None else self.index).shape[0]
 
     def check(self) -> None:
@@ -63,7 +63,7 @@ class Tokens(NamedTuple):
             internals.assert_on_device(((index >= 0) & (index < self.values.shape[0])).all(), BAD_INDEX)
 
     def document_of_each(self) -> Tensor:
-        """[T], int64: each token's document. For offsets that have been checked."""
+        """[T], int64: each token's document. The offsets must have been checked."""
         if self.offsets is None:
             assert self.max_length is not None
             return torch.arange(self.total, device=self.values.device) // self.max_length
@@ -71,21 +71,22 @@ class Tokens(NamedTuple):
         return ends.new_zeros(self.total + 1).scatter_add(0, ends, torch.ones_like(ends))[:-1].cumsum(0)
 
     def uses(self) -> tuple[Tensor, Tensor]:
-        """The inverse of `index`, as int64 `order`, [T], and `starts`, [R + 1], with no host sync.
+        """The tokens that use each row, as two int64 tensors: `order`, [T], and `starts`, [R + 1].
 
-        Row r is used by the tokens order[starts[r] : starts[r + 1]], which rise. That fixes the order of a row's sums.
+        Row r is used by the tokens order[starts[r] : starts[r + 1]]. They are in rising order, so a sum over them
+        always adds in the same order. The host does not wait for a GPU here.
         """
         assert self.index is not None
         rows, order = self.index.sort(stable=True)
         every_row = torch.arange(self.values.shape[0] + 1, dtype=rows.dtype, device=rows.device)
         return order, torch.searchsorted(rows, every_row)
 
-    def without_junk(self) -> Tensor:
+    def values_with_unused_zeroed(self) -> Tensor:
         """`values` with zeros in the rows that no real token uses, since 0 * NaN is NaN."""
-        live = self.real
+        used = self.real
         if self.index is not None:
-            live = self.index.new_zeros(self.values.shape[0]).scatter(0, self.index.long(), 1) != 0
-        return self.values if live is None else self.values.masked_fill(~live[:, None], 0)
+            used = self.index.new_zeros(self.values.shape[0]).scatter(0, self.index.long(), 1) != 0
+        return self.values if used is None else self.values.masked_fill(~used[:, None], 0)
 
 
 def unnest(nested: Any) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -94,14 +95,16 @@ def unnest(nested: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     if lengths is None:
         return nested.values(), starts, None
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    shifts = (starts - offsets)[:-1].repeat_interleave(lengths)  # a host sync: nothing else says how many tokens it has
+    # The host waits for a GPU here, because only `lengths` says how many tokens there are.
+    shifts = (starts - offsets)[:-1].repeat_interleave(lengths)
     return nested.values(), offsets, shifts + torch.arange(shifts.shape[0], device=shifts.device)
 
 
 def real_tokens(mask: Tensor, as_op: bool) -> Tensor:
-    """The mask as booleans. Refuses all but 0, and 1 or more; on a GPU by a device-side assert.
+    """The mask as booleans. Each value must be 0, or at least 1; on a GPU a device-side assert checks that.
 
-    As an op of ours, the check is safe from a tracer that would drop it, and from `vmap`, which has no rule for it.
+    With `as_op` the check runs inside the op `tae_fast::real_tokens`. Outside an op a tracer would drop the assert, and
+    `vmap` has no rule for it.
     """
     if not mask.dtype.is_signed:
         return mask != 0

@@ -7,7 +7,8 @@ import torch
 from tae_fast import internals
 
 
-def _public_autocast_dtype(device):
+def _public_autocast_dtype(tensor):
+    device = tensor.device
     enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if enabled else None
 

@@ -87,6 +87,6 @@ class Plain(nn.Module):
         weights = scores.mT.masked_fill(~mask[:, None], -torch.inf).softmax(2)  # [B, N, L]
         if layer.gate == "feature":
             pooled = pool(weights.sum(1))
-            return pooled * reference.excite(pooled / layer.num_topics, layer.gate_down, layer.gate_up)
+            return pooled * reference.compute_gate(pooled / layer.num_topics, layer.gate_down, layer.gate_up)
         summary = (weights @ embedding(places, rows.mean(1, keepdim=True)))[:, :, 0]
-        return pool((reference.excite(summary, layer.gate_down, layer.gate_up)[:, None] @ weights)[:, 0])
+        return pool((reference.compute_gate(summary, layer.gate_down, layer.gate_up)[:, None] @ weights)[:, 0])

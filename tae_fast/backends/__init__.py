@@ -16,8 +16,8 @@ Result = TypeVar("Result")
 AUTO_ORDER = {"cuda": ("triton", "native"), "cpu": ("native",)}
 NATIVE_MODULE = {"cuda": "cuda", "cpu": "cpu"}
 
-_broken: set[tuple[str, torch.device]] = set()  # what `auto` has given up on
-_said: set[str] = set()  # its warnings
+_broken: set[tuple[str, torch.device]] = set()  # The backends that `auto` no longer tries, each with its device.
+_warned: set[str] = set()  # The warnings that `auto` has given, so that none comes twice.
 
 
 @cache
@@ -27,7 +27,7 @@ def load(name: str, device: torch.device) -> Backend:
         if device.type not in NATIVE_MODULE:
             raise BackendUnavailable(f"the native backend takes CPU and CUDA tensors, but these are on {device}.")
         name = NATIVE_MODULE[device.type]
-    elif name == "reference":  # `functional` runs it outside the op, but any caller may ask whether it can run
+    elif name == "reference":  # The reference runs outside the op. Like the fallback, it can run anywhere.
         name = "fallback"
     elif name == "triton":
         try:
@@ -54,7 +54,7 @@ def run(name: str, device: torch.device, call: Callable[[Backend], Result]) -> R
             if not isinstance(error, SizesUnsupported):
                 _broken.add((candidate, device))
             warning = f"tae_fast cannot use its {candidate} backend on {device} and takes a slower one: {error}"
-            if warning not in _said:
-                _said.add(warning)
+            if warning not in _warned:
+                _warned.add(warning)
                 warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return call(load("fallback", device))

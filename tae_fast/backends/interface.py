@@ -1,9 +1,11 @@
-"""What a backend takes and returns. docs/kernels.md has the glossary, and `tae_fast.tokens` the layout.
+"""What a backend takes and returns. docs/kernels.md explains the terms, and `tae_fast.tokens` the input's layout.
+
+Shapes use B documents, T tokens, R rows of width D and N topics. C is the gate's width: N or D.
 
 A backend is a module with the functions of `Backend`. Its caller has checked shapes, dtypes and devices, turned
 autocast and autograd off, and dealt with B, T or R of 0. Every tensor is contiguous, though not aligned beyond its
 element size. A backend changes no argument, writes every element that it returns unless this file says otherwise, and
-shares no scratch between calls. "Wide" means the accumulation dtype.
+shares no scratch between calls. "Wide" means the accumulation dtype: float64 for float64, and float32 for the others.
 """
 
 from typing import NamedTuple, Protocol
@@ -47,17 +49,17 @@ class Needs(Differentiable[bool]):
 
     @property
     def scoring(self) -> bool:
-        """Whether anything is wanted that lies behind the tanh."""
+        """Whether a wanted gradient flows through the scores' tanh."""
         return self.values or self.queries or self.key_weight or self.score_weight
 
     @property
     def softmax(self) -> bool:
-        """Whether anything is wanted that lies behind the softmax."""
+        """Whether a wanted gradient flows through the softmax."""
         return self.scoring or bool(self.score_bias)
 
 
 class Gradients(Differentiable[Tensor | None]):
-    """Contiguous, shaped like the inputs, in their dtype or wide, and no two in one storage.
+    """Each is contiguous, shaped like its input, in its dtype or wide, and in a storage of its own.
 
     One that is not wanted may be None. Padding's bias, and a row of the values that no real token uses, get exactly 0.
     """
@@ -78,4 +80,4 @@ class Backend(Protocol):
         """
 
     def backward(self, inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> Gradients:
-        """With shared weights and `needs.scoring`, `saved` comes from a forward with `training`."""
+        """The inputs' gradients. With shared weights and `needs.scoring`, the forward was given `training=True`."""

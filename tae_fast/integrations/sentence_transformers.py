@@ -11,7 +11,7 @@ from tae_fast.module import TAE
 __all__ = ["TAEPooling"]
 
 
-class TAEPooling(Pooling):  # `set_pooling_include_prompt` looks for that class
+class TAEPooling(Pooling):  # `set_pooling_include_prompt` finds the pooling module by this base class.
     """Pools `token_embeddings` of width `dimension` into a `sentence_embedding` of the same width.
 
     With `include_prompt=False`, the tokens of a prompt get no attention. `options` are the other keywords of
@@ -26,9 +26,9 @@ class TAEPooling(Pooling):  # `set_pooling_include_prompt` looks for that class
     def forward(self, features: dict[str, Any], **_: Any) -> dict[str, Any]:
         states = features["token_embeddings"]
         prompt = 0 if self.include_prompt else features.get("prompt_length", 0)
-        if isinstance(prompt, torch.Tensor):  # in training: the same number once, or once for each text
+        if isinstance(prompt, torch.Tensor):  # In training it is a tensor that holds one length, perhaps repeated.
             prompt = int(prompt[0])
-        if "cu_seq_lens_q" in features:  # under FlashAttention the batch is one row, [1, T, D], with no padding
+        if "cu_seq_lens_q" in features:  # Under FlashAttention the batch is one row, [1, T, D], with no padding.
             offsets, index = features["cu_seq_lens_q"], None
             if prompt:
                 places = torch.arange(states.shape[1], device=states.device)
@@ -39,13 +39,13 @@ class TAEPooling(Pooling):  # `set_pooling_include_prompt` looks for that class
             mask = features.get("attention_mask")
             if prompt:
                 mask = torch.ones_like(states[..., 0]) if mask is None else mask
-                mask = mask * (mask.bool().cumsum(1) > prompt)  # the padding may come first
+                mask = mask * (mask.bool().cumsum(1) > prompt)  # Only real tokens count, as padding may come first.
             pooled = self.tae(states, mask)
         features["sentence_embedding"] = pooled
         return features
 
     def get_config_dict(self) -> dict[str, Any]:
-        """Without the backend, which belongs to the machine and not to the model."""
+        """The arguments that rebuild this module. The backend is left out, since it belongs to the machine."""
         names = "num_topics", "topic_dim", "attention_dim", "per_topic", "gate", "gate_dim"
         layer = {name: getattr(self.tae, name) for name in names}
         return {"dimension": self.tae.hidden_size, **layer, "include_prompt": self.include_prompt}

@@ -22,7 +22,8 @@ __all__ = ["TAEConfig", "TAEForSequenceClassification"]
 
 # By default `from_pretrained` marks a model so that on a GPU, each `train()` and `eval()` may download kernels.
 _NO_DOWNLOADS: dict[str, Any] = {"use_kernels": False}
-_BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"  # of a flattened batch's texts
+# The keywords that say where each text lies in a batch that has been flattened into one row.
+_BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"
 
 
 class TAEConfig(PreTrainedConfig):
@@ -70,7 +71,7 @@ def _flattened_lengths(position_ids: Tensor | None, bounds: dict[str, Any]) -> l
 
 
 def _padded(row: Tensor, lengths: list[int]) -> Tensor:
-    """[1, T, ...] to [B, L, ...]."""
+    """Cuts a flattened batch, [1, T, ...], into texts of these lengths, and pads them to [B, L, ...]."""
     return pad_sequence(list(row[0].split(lengths)), batch_first=True)
 
 
@@ -79,8 +80,9 @@ class TAEForSequenceClassification(PreTrainedModel):
 
     config_class = TAEConfig
     base_model_prefix = "model"
-    accepts_loss_kwargs = False  # the loss is a batch's mean, so Trainer must divide it when it accumulates gradients
-    # These are the encoder's business, and it refuses what it lacks.
+    # The loss is a batch's mean, so `Trainer` must divide it when it accumulates gradients.
+    accepts_loss_kwargs = False
+    # Only the encoder uses these features, and it refuses any that it lacks.
     supports_gradient_checkpointing = _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True
 
     def __init__(self, config: TAEConfig, encoder: PreTrainedModel | None = None) -> None:
@@ -89,10 +91,11 @@ class TAEForSequenceClassification(PreTrainedModel):
             raise ValueError(f"TAE pools an encoder's states, but {config.text_config.model_type} has a decoder too")
         self.model: Any = AutoModel.from_config(config.text_config) if encoder is None else encoder
         if "add_pooling_layer" in inspect.signature(type(self.model)).parameters:
-            self.model.pooler = None  # it would get no gradient, which DistributedDataParallel refuses
+            self.model.pooler = None  # It would get no gradient, which DistributedDataParallel refuses.
         width = config.text_config.hidden_size
         factory: dict[str, Any] = {"device": self.model.device, "dtype": self.model.dtype}
-        self.pre_classifier = TAE(width, **config.tae, **factory)  # PEFT knows the parts of a head by their names alone
+        # PEFT knows the parts of a head by their names alone, and `pre_classifier` is one of those names.
+        self.pre_classifier = TAE(width, **config.tae, **factory)
         self.dropout = nn.Dropout(config.classifier_dropout)
         self.classifier = nn.Linear(width, len(config.id2label or ()), **factory)
         self.post_init()
@@ -117,7 +120,7 @@ class TAEForSequenceClassification(PreTrainedModel):
             settings: keywords for `TAEConfig`, such as `num_labels` and `problem_type`.
         """
         known = {*inspect.signature(TAEConfig).parameters, "num_labels", "id2label", "label2id", "problem_type"}
-        if unknown := sorted(settings.keys() - known):  # a configuration would store them and say nothing
+        if unknown := sorted(settings.keys() - known):  # A configuration would store them without a word.
             raise TypeError(
                 f"from_encoder does not take {unknown}. Pass the layer's keywords as `tae={{...}}` and those for "
                 "loading the encoder as `encoder_options={...}`."
@@ -126,7 +129,8 @@ class TAEForSequenceClassification(PreTrainedModel):
         return cls(TAEConfig(encoder.config, **settings), encoder).eval()
 
     def _init_weights(self, module: nn.Module) -> None:
-        if module is self.classifier:  # TAE's output starts at N / 2 times a token's size, and the logits should not
+        if module is self.classifier:
+            # TAE's output starts at N / 2 times a token's size. Smaller weights keep the logits at their usual size.
             spread = getattr(self.config.text_config, "initializer_range", 0.02)
             nn.init.normal_(self.classifier.weight, std=spread * 2 / self.pool.num_topics)
             nn.init.zeros_(self.classifier.bias)
@@ -150,12 +154,15 @@ class TAEForSequenceClassification(PreTrainedModel):
     ) -> SequenceClassifierOutput | tuple[Any, ...]:
         """`attention_mask` alone says what is padding. `labels` is [B] of classes, or [B, num_labels]."""
         given = {"input_ids": input_ids, "token_type_ids": token_type_ids, "inputs_embeds": inputs_embeds}
-        tokens = {name: value for name, value in given.items() if value is not None}  # not every encoder takes them all
+        # Not every encoder has all of these keywords, so only those that were given are passed on.
+        tokens = {name: value for name, value in given.items() if value is not None}
         one_row = attention_mask is None and {len(value) for value in tokens.values()} == {1}
         if one_row and (lengths := _flattened_lengths(position_ids, keywords)):
-            # Left in one row, the texts would attend to each other in many encoders. Each counts positions its own way.
+            # Left in one row, the texts would attend to each other in many encoders, so they are padded apart.
+            # `position_ids` are dropped, because each encoder counts positions in its own way.
             shape = 1, sum(lengths)
-            if labels is not None and labels.dim() == 2 and labels[0, 0] == -100:  # the collator's, for each token
+            if labels is not None and labels.dim() == 2 and labels[0, 0] == -100:
+                # These are the collator's labels, one for each token.
                 if self.training or labels.shape != shape:
                     raise ValueError(
                         "DataCollatorWithFlattening makes a language model's labels. After it, set the batch's "
@@ -173,7 +180,7 @@ class TAEForSequenceClassification(PreTrainedModel):
         loss = None
         if labels is not None:
             if labels.shape == logits.shape or self.config.problem_type == "regression":
-                labels = labels.to(torch.float32)  # a data set often holds 0 and 1 as integers
+                labels = labels.to(torch.float32)  # A data set often holds 0 and 1 as integers.
             loss = self.loss_function(labels=labels, pooled_logits=logits.float(), config=self.config)
         output = SequenceClassifierOutput(loss, logits, encoded.get("hidden_states"), encoded.get("attentions"))
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()

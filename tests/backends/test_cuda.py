@@ -211,7 +211,7 @@ def test_saved_tensors_can_be_exchanged(native, architecture, layout):
     torch.testing.assert_close((ours.attention, ours.summary), (theirs.attention, theirs.summary), rtol=1e-10, atol=0)
     assert ours.kept.shape == theirs.kept.shape
     if not inputs.per_topic:
-        used = inputs.tokens.without_junk().any(1)
+        used = inputs.tokens.values_with_unused_zeroed().any(1)
         torch.testing.assert_close(ours.kept[used], theirs.kept[used])
         theirs.kept[~used] = torch.nan
     before = [tensor.clone() for tensor in theirs]

@@ -32,7 +32,7 @@ TOO_LARGE = triton.OutOfResources(100_000, 65_536, "shared memory")
 def ran(monkeypatch):
     """The calls of each backend, in a process that has given up on none."""
     monkeypatch.setattr(backends, "_broken", set())
-    monkeypatch.setattr(backends, "_said", set())
+    monkeypatch.setattr(backends, "_warned", set())
     monkeypatch.setitem(backends.AUTO_ORDER, "cpu", backends.AUTO_ORDER["cuda"])
     load, counts = backends.load, {}
     for target in TRITON, NATIVE, replace(targets.FALLBACK, name="last"):

@@ -106,7 +106,7 @@ def test_opcheck(target, name, packed):
     assert set(torch.library.opcheck(ops.encode, tuple(call)).values()) == {"SUCCESS"}
     results = ops.Results._make(tensor.detach() for tensor in ops.encode(*call))
     upstream = [tensor.clone().requires_grad_() for tensor in results[:4]]
-    returned = ops.Return(results.attention, results.summary, results.kept, *upstream, [True] * 6 + [False])
+    returned = ops.BackwardCall(results.attention, results.summary, results.kept, *upstream, [True] * 6 + [False])
     assert set(torch.library.opcheck(ops.encode_backward, (*call, *returned)).values()) == {"SUCCESS"}
 
 

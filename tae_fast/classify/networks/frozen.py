@@ -57,9 +57,9 @@ class FrozenEncoder(nn.Module):
 
         if self.feature_gate:
             pooled = pool(weights.sum(1))
-            return pooled * reference.excite(pooled / weights.shape[1], self.gate_down, self.gate_up)
+            return pooled * reference.compute_gate(pooled / weights.shape[1], self.gate_down, self.gate_up)
         summary = (weights @ embedding(tokens, self.means)).squeeze(2)  # [B, N]
-        gate = reference.excite(summary, self.gate_down, self.gate_up)
+        gate = reference.compute_gate(summary, self.gate_down, self.gate_up)
         return pool((gate[:, None, :] @ weights).squeeze(1))
 
 
