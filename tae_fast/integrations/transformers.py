@@ -6,6 +6,7 @@ Importing this file also teaches `AutoModelForSequenceClassification` and `pipel
 import inspect
 import os
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -24,6 +25,27 @@ __all__ = ["TAEConfig", "TAEForSequenceClassification"]
 _NO_DOWNLOADS: dict[str, Any] = {"use_kernels": False}
 # The keywords that say where each text lies in a batch that has been flattened into one row.
 _BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"
+
+# These two files go into every saved folder, for a recipient who does not know this package.
+_INSTRUCTIONS = """This model needs the package tae_fast, which is not on PyPI. In a checkout of tae_fast, run:
+
+    pip install '.[transformers]'
+
+Then import its model before you open this folder:
+
+    import tae_fast.integrations.transformers
+    from transformers import AutoModelForSequenceClassification
+
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+"""
+_LOADER_NAME = "needs_tae_fast"
+_LOADER = f'''"""{_INSTRUCTIONS}"""
+
+try:
+    from tae_fast.integrations.transformers import TAEConfig
+except ImportError as error:
+    raise ImportError(__doc__) from error
+'''
 
 
 class TAEConfig(PreTrainedConfig):
@@ -53,6 +75,24 @@ class TAEConfig(PreTrainedConfig):
         self.classifier_dropout = classifier_dropout
         keywords.setdefault("attn_implementation", {"text_config": self.text_config._attn_implementation})
         super().__init__(**keywords)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *arguments: Any, **keywords: Any) -> None:
+        """Also writes a README, unless there is one, and a loader. Both say what to install and import.
+
+        Given a model type that it does not know, `transformers` tells the user to upgrade it. With the loader named in
+        `auto_map`, it points to this folder instead, and under `trust_remote_code=True` it runs the loader.
+        """
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{_LOADER_NAME}.py").write_text(_LOADER, "utf-8")
+        if not (folder / "README.md").exists():
+            (folder / "README.md").write_text(f"# A text classifier with TAE pooling\n\n{_INSTRUCTIONS}", "utf-8")
+        self.auto_map = {"AutoConfig": f"{_LOADER_NAME}.TAEConfig"}
+        super().save_pretrained(save_directory, *arguments, **keywords)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
+        """Does nothing. `transformers` calls it after the loader, to have this source file copied into later saves."""
 
 
 def _flattened_lengths(position_ids: Tensor | None, bounds: dict[str, Any]) -> list[int] | None:

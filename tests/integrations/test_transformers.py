@@ -1,5 +1,9 @@
 """`TAEForSequenceClassification`."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import safetensors.torch
 import torch
@@ -29,6 +33,34 @@ def test_it_keeps_the_encoder_and_reopens_the_same(tiny_encoder, family, tmp_pat
         loaded, report = kind.from_pretrained(tmp_path / "saved", output_loading_info=True)
         assert not any(report.values()) and loaded.pool.num_topics == 4
         assert torch.equal(loaded(**BATCH, return_dict=False)[0], model(**BATCH).logits)
+
+
+RECIPIENT = """
+import sys, pytest
+from transformers import AutoModelForSequenceClassification as Auto
+
+with pytest.raises(ValueError, match="inspect the repository content at .*saved"):
+    Auto.from_pretrained("saved", trust_remote_code=False)
+sys.modules["tae_fast"] = None
+with pytest.raises(ImportError, match=r"(?s)pip install '..transformers.'.*import tae_fast.integrations.transformers"):
+    Auto.from_pretrained("saved", trust_remote_code=True)
+del sys.modules["tae_fast"]
+Auto.from_pretrained("saved", trust_remote_code=True).save_pretrained("again")
+"""
+
+
+def test_a_saved_folder_tells_its_recipient_what_to_install_and_import(tiny_encoder, tmp_path):
+    model = from_encoder(tiny_encoder())
+    model.save_pretrained(tmp_path / "saved")
+    readme = tmp_path / "saved" / "README.md"
+    assert "pip install" in readme.read_text() and "import tae_fast.integrations.transformers" in readme.read_text()
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    subprocess.run([sys.executable, "-c", RECIPIENT], cwd=tmp_path, env=environment, check=True)
+    assert sorted(os.listdir(tmp_path / "again")) == sorted(os.listdir(tmp_path / "saved"))
+    assert torch.equal(TAEForSequenceClassification.from_pretrained(tmp_path / "again")(**BATCH)[0], model(**BATCH)[0])
+    readme.write_text("The owner's own card.")
+    model.save_pretrained(tmp_path / "saved")
+    assert readme.read_text() == "The owner's own card."
 
 
 @families
