@@ -10,18 +10,21 @@ import real_text
 import timing
 from workloads import make_workload
 
+ONLY_IN_FULL = "test_scaling.py", "test_shortcuts.py", "test_topic_vectors.py"
+
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="the whole grid, which takes over an hour on two cores")
+    parser.addoption("--full", action="store_true", help="every benchmark, and Table 6 at every shape")
     parser.addoption("--quick", action="store_true", help="tiny sizes: a rehearsal, whose times mean nothing")
     parser.addoption("--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"])
+    parser.addoption("--tf32", action="store_true", help="allow TF32 products throughout, by torch's own switch")
     parser.addoption("--batch", type=int, default=40, help="the number of documents in the encoder's benchmarks")
     parser.addoption("--corpus", type=Path, default=real_text.DEFAULT_CORPUS, help="a folder with train_raw_texts.txt")
 
 
 def pytest_ignore_collect(collection_path, config):
     """Keeps the bare command within ten minutes. A file that the command line names is collected all the same."""
-    return True if collection_path.name == "test_scaling.py" and not config.getoption("--full") else None
+    return True if collection_path.name in ONLY_IN_FULL and not config.getoption("--full") else None
 
 
 def pytest_collection_modifyitems(items):
@@ -29,8 +32,10 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_configure(config):
-    config.option.verbose = config.option.verbose or 1  # names each benchmark as it starts
+    config.option.verbose = config.option.verbose or 1  # pytest then names each benchmark as it starts.
     config.option.benchmark_quiet = True
+    if config.getoption("--tf32"):
+        torch.set_float32_matmul_precision("high")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -58,7 +63,7 @@ def pytest_benchmark_update_machine_info(config, machine_info):
     machine_info["torch"] = torch.__version__
     machine_info["threads"] = torch.get_num_threads()
     machine_info["simd"] = torch.backends.cpu.get_cpu_capability()
-    machine_info |= {name: config.getoption(f"--{name}") for name in ("dtype", "batch", "quick")}
+    machine_info |= {name: config.getoption(f"--{name}") for name in ("dtype", "tf32", "batch", "quick")}
     machine_info["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     try:
         machine_info["triton"] = version("triton")
@@ -68,21 +73,21 @@ def pytest_benchmark_update_machine_info(config, machine_info):
 
 @pytest.fixture
 def workload(pytestconfig, device):
-    """`make_workload` with the command line's dtype and batch, which `documents` scales."""
+    """`make_workload` with the command line's dtype. The batch is `batch`, or else `documents` times `--batch`."""
 
-    def make(mode, documents=1.0, length=500, dtype=None, **options):
-        batch = max(1, round(documents * pytestconfig.getoption("--batch")))
+    def make(mode, documents=1.0, batch=None, length=500, dtype=None, **options):
+        batch = batch or max(1, round(documents * pytestconfig.getoption("--batch")))
         if pytestconfig.getoption("--quick"):
             batch, length = min(batch, 2), min(length, 16)
         dtype = dtype or getattr(torch, pytestconfig.getoption("--dtype"))
-        return make_workload(device, dtype, mode == "step", options.pop("batch", batch), length, **options)
+        return make_workload(device, dtype, mode == "step", batch, length, **options)
 
     return make
 
 
 @pytest.fixture
 def race(benchmark, pytestconfig, device):
-    """`timing.compare`, given the number of rounds for a CPU."""
+    """`timing.compare`. `rounds` is the number for a CPU, and a GPU takes at least 30."""
 
     def run(contenders, rounds, memory=False):
         rounds = 1 if pytestconfig.getoption("--quick") else max(rounds, 30) if device.type == "cuda" else rounds

@@ -8,7 +8,7 @@ import torch
 
 from tae_fast import measure
 
-RESULTS: dict[str, dict[str, Any]] = {}  # by test
+RESULTS: dict[str, dict[str, Any]] = {}  # Each finished benchmark's `extra_info`, by its name.
 
 
 def compare(
@@ -42,7 +42,21 @@ def compare(
     return info["seconds"]
 
 
-def weigh(benchmark: Any, contenders: dict[str, Callable[[], object]], device: torch.device) -> None:
+def with_tf32(call: Callable[[], Any], allowed: bool = True) -> Callable[[], Any]:
+    """The same call with torch's switch for TF32 products set, and afterwards put back."""
+
+    def switched() -> Any:
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if allowed else "highest")
+        try:
+            return call()
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    return switched
+
+
+def measure_memory(benchmark: Any, contenders: dict[str, Callable[[], object]], device: torch.device) -> None:
     """For calls too long to repeat: the "peak_bytes" of each one's first run, in `extra_info`."""
     peaks = benchmark.pedantic(lambda: {name: measure.peak_bytes(call, device) for name, call in contenders.items()})
     benchmark.extra_info["peak_bytes"] = peaks
@@ -50,10 +64,12 @@ def weigh(benchmark: Any, contenders: dict[str, Callable[[], object]], device: t
 
 
 def describe(info: dict[str, Any]) -> str:
-    """A line for each contender: its time, that over the first contender's, and how far its memory grows."""
+    """A line for each contender: its time, that over the first contender's, and any memory and error."""
     seconds, peaks, lines = info.get("seconds", {}), info.get("peak_bytes", {}), []
+    errors = info.get("error", {})
     for name in seconds | peaks:
         time = f"{1e3 * seconds[name]:12.3f} ms{info['ratio'][name]:10.2f}x" if seconds else ""
         memory = "" if peaks.get(name) is None else f"{peaks[name] / 1e6:10.0f} MB"
-        lines.append(f"    {name:40}{time:26}{memory}")
+        error = f"    relative error {errors[name]:.1e}" if name in errors else ""
+        lines.append(f"    {name:40}{time:26}{memory}{error}")
     return "\n".join(lines)

@@ -1,7 +1,7 @@
 """A layer and a batch, and the calls on them that are timed."""
 
 from collections.abc import Callable
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 
 import torch
@@ -61,6 +61,12 @@ class Workload:
 
     def ours(self) -> Call:
         return next(iter(self.fused().values()))
+
+    def to(self, dtype: torch.dtype) -> "Workload":
+        """The same weights and states, rounded to another dtype."""
+        return replace(
+            self, layer=deepcopy(self.layer).to(dtype), hidden=self.hidden.detach().to(dtype).requires_grad_()
+        )
 
     def packed(self, lengths: list[int], index: Tensor | None = None) -> "Workload":
         """The same layer on documents of these lengths."""

@@ -36,7 +36,7 @@ PARITY += [CUDA, TRITON, VECTORS]
 # Each of these compiles its peers for some seconds.
 LAYER = [
     "test_shared and step",
-    "test_per_topic and step and not padding and not products",
+    "test_per_topic and step",
     "test_packed or test_indexed and step",
     "test_graph_replay or test_bags or test_entropy_loss",
     "test_head_vectors or test_head_score_bias",

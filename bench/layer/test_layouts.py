@@ -27,7 +27,7 @@ def test_bags(benchmark, workload, device, pytestconfig):
     hidden = torch.nn.utils.rnn.pad_sequence(packed.hidden.detach().split(lengths), batch_first=True)
     padded = replace(packed, hidden=hidden.requires_grad_(), layout={"mask": hidden.any(2)})
     benchmark.extra_info["input_bytes"] = packed.hidden.nbytes
-    timing.weigh(benchmark, {"packed": packed.ours(), "padded": padded.ours()}, device)
+    timing.measure_memory(benchmark, {"packed": packed.ours(), "padded": padded.ours()}, device)
 
 
 def test_entropy_loss(race, workload):

@@ -18,10 +18,12 @@ class Shape(NamedTuple):
 
 PAPERS = {"CiteULike-t": Shape(256, 8_311), "EUR-Lex": Shape(500, 3_956), "Wiki10-31K": Shape(500, 30_938)}
 REAL_TEXT = "Abstracts"
-CORPORA = {**PAPERS, REAL_TEXT: Shape(500, 22_625)}  # real documents are cut at that length; tib-sid-en's labels
-ROUNDS = {"cpu": 5, "cuda": 30}  # at most
-SECONDS, CLOSE_SECONDS = 1.0, 3.0  # after which a contender has no further round
-FAMILIES = {  # the models that the paper compares with one another, which are timed in turns
+# The abstracts are cut at 500 words, and get as many labels as tib-sid-en has.
+CORPORA = {**PAPERS, REAL_TEXT: Shape(500, 22_625)}
+ROUNDS = {"cpu": 5, "cuda": 30}  # The most rounds in which a contender is timed.
+SECONDS = 1.0  # A contender that has run for this long gets no further round.
+CLOSE_SECONDS = 3.0  # The same for the contenders whose claims turn on a few percent.
+FAMILIES = {  # The paper compares the models of a family with one another, so they are timed in turns.
     "vectors": ["vanilla"],
     "cnn": ["xmlcnn", "tae-xmlcnn"],
     "lstm": ["bilstm-att", "attentionxml", "tae-bilstm"],

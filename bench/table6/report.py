@@ -1,7 +1,7 @@
 """Turns saved benchmark results into the tables and the plot of docs/table6.md.
 
-pytest bench/table6/test_table6.py bench/table6/test_frozen.py --benchmark-only --full --benchmark-json=table6.json
-python bench/table6/report.py table6.json
+pytest bench/table6/test_table6.py --benchmark-only --benchmark-json=results.json
+python bench/table6/report.py results.json
 
 Several files are merged, so the shapes may be timed apart, and one may be timed again: the later file wins.
 """
@@ -15,11 +15,11 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from grid import VARIANTS, Figures
-from tables import MODELS, parameter_tables, table, time_tables
+from tables import MODELS, parameter_tables, time_tables
 from tae_fast.classify.settings import Settings
 
 PAGE = Path(__file__).parents[2] / "docs" / "table6.md"
-COLORS = "#9ecae1", "#08519c", "#fdae6b", "#d94801"  # by variant
+COLORS = "#9ecae1", "#08519c", "#fdae6b", "#d94801"  # There is one for each of `VARIANTS`.
 
 
 def plot(figures: Figures, path: Path) -> None:
@@ -43,21 +43,10 @@ def plot(figures: Figures, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def frozen_table(infos: list[dict[str, Any]]) -> str:
-    rows = [
-        [
-            info["architecture"],
-            *(f"{1e3 * info['seconds'][name]:,.2f}" for name in ("loop", "fused", "frozen")),
-            f"{info['ratio']['loop']:,.0f}x",
-        ]
-        for info in {info["architecture"]: info for info in infos}.values()
-    ]
-    return table(["architecture", "eager loop, ms", "fused, ms", "frozen, ms", "loop over frozen"], rows, 1)
-
-
 def machine(info: dict[str, Any]) -> str:
     hardware = info["gpu"] or f"{info['cpu']['brand_raw']}, {info['threads']} threads"
-    return f"Measured on {hardware}, with torch {info['torch']}, in {info['dtype']}{', with --quick' * info['quick']}."
+    options = ", with TF32 allowed" * info["tf32"] + ", with --quick" * info["quick"]
+    return f"Measured on {hardware}, with torch {info['torch']}, in {info['dtype']}{options}."
 
 
 def main() -> None:
@@ -70,10 +59,10 @@ def main() -> None:
         for saved in (json.loads(path.read_bytes()) for path in options.results)
         for benchmark in saved["benchmarks"]
     ]
-    grid, frozen = ([info for info in infos if info.get("table") == name] for name in ("6", "frozen"))
+    grid = [info for info in infos if info.get("table") == "6"]
     if not grid:
         parser.error("the files hold no result of bench/table6/test_table6.py")
-    hardware, *others = {info["machine"] for info in grid + frozen}
+    hardware, *others = {info["machine"] for info in grid}
     if others:
         parser.error(f"the results do not go together. {hardware} {others[0]}")
     if any(info["quick"] for info in grid) and options.out.resolve() == PAGE.resolve():
@@ -85,8 +74,6 @@ def main() -> None:
         "times": f"{hardware}\n\n![The times below as bars]({image.name})\n\n{time_tables(figures)}",
         "parameters": parameter_tables(),
     }
-    if frozen:
-        sections["frozen"] = f"{hardware}\n\n{frozen_table(frozen)}"
     page = PAGE.read_text("utf-8")
     for name, text in sections.items():
         before, _, after = re.split(f"<!-- /?{name} -->", page)

@@ -22,7 +22,7 @@ from tae_fast.classify.settings import Settings
 from tae_fast.classify.training.loop import SORTED_AT_ONCE
 from tae_fast.classify.training.recipes import Recipe
 
-LABELS_EACH = 10  # of a document
+LABELS_EACH = 10  # The number of labels that each document has.
 
 
 class Printer:
@@ -99,7 +99,7 @@ def fastest(calls, device, rounds):
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            close = "," not in name or name.endswith("default, fused")  # the claims turn on a few percent here
+            close = "," not in name or name.endswith("default, fused")  # These are the baselines and their rivals.
             if sum(times[name]) < (grid.CLOSE_SECONDS if close else grid.SECONDS):
                 times[name].append(measure.seconds(call, device))
     return {name: min(each) for name, each in times.items()}, {name: len(each) for name, each in times.items()}
