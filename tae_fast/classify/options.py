@@ -1,4 +1,4 @@
-"""The values that an option takes."""
+"""The ranges of values that options take, and the check of a value against one."""
 
 import math
 from collections.abc import Callable, Collection
@@ -9,13 +9,24 @@ from tae_fast.classify.errors import SettingError
 
 
 class Range(NamedTuple):
+    """The values that an option takes.
+
+    Attributes:
+        kind: Their type.
+        allows: Whether a value of that type is in the range.
+        expected: The range in words, for error messages.
+        choices: The values that the command line offers, if they are a fixed set.
+    """
+
     kind: type
     allows: Callable[[Any], bool]
     expected: str
     choices: Collection[str] | None = None
 
     def check(self, name: str, value: Any) -> Any:
-        """`value` as a plain `kind`, which JSON can store."""
+        """The value of the option `name` as a plain `kind`, which JSON can store. Raises an error if it is no such."""
+        if getattr(value, "ndim", None) == 0:  # A search over options draws them from arrays, as NumPy's scalars.
+            value = value.item()
         family = {int: Integral, float: Real}.get(self.kind, self.kind)
         if isinstance(value, family) and isinstance(value, bool) == (self.kind is bool) and self.allows(value):
             return self.kind(value)
@@ -23,7 +34,7 @@ class Range(NamedTuple):
 
 
 def one_of(*choices: str, stored: Collection[str] = ()) -> Range:
-    """`stored` are allowed too, for the models that have them, but not offered."""
+    """A fixed set of strings. Those in `stored` are allowed for the old models that have them, but not offered."""
     return Range(str, {*choices, *stored}.__contains__, "one of " + ", ".join(choices), choices)
 
 

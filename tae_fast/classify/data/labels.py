@@ -102,12 +102,13 @@ def choose_spellings(counts: Counter[str], known: Collection[str] = (), keep_cas
         return chosen
     if _SURROGATE.search("".join(keys)):
         raise InputError(f"the label {next(filter(_SURROGATE.search, keys))[:80]!a} holds half of a character")
-    by_key = {"": ""} | {_label_key(label, keep_case): label for label in known}
+    by_key = {_label_key(label, keep_case): label for label in known}
     all_numbers = all(map(_WHOLE_NUMBER.fullmatch, counts))  # Beside 401.9, the code 401.0 keeps its spelling.
-    for label in sorted(keys, key=lambda label: (-counts[label], label != keys[label], label)):
-        if (key := keys[label]) not in by_key:
-            by_key[key] = key if all_numbers else " ".join(unicode_form(label, "NFC").split())
-        chosen[label] = key and by_key[key]
+    if len(set(keys.values())) < len(keys):  # Some spellings compete, and the first in this order wins.
+        keys = dict(sorted(keys.items(), key=lambda pair: (-counts[pair[0]], pair[0] != pair[1], pair[0])))
+    for label, key in keys.items():
+        spelling = key if all_numbers or label == key else " ".join(unicode_form(label, "NFC").split())
+        chosen[label] = key and by_key.setdefault(key, spelling)
     return chosen
 
 

@@ -49,7 +49,7 @@ def _records(path: Path, encoding: str) -> Iterator[Record]:
 
 def _tidy(names: str | list[str]) -> list[str] | None:
     """The names with single spaces between their words. None if there is no name, or if one is empty."""
-    tidy = [" ".join(name.split()) for name in ([names] if isinstance(names, str) else names)]
+    tidy = [" ".join(names.split())] if isinstance(names, str) else [" ".join(name.split()) for name in names]
     for name in tidy:
         if name in _NO_NAME or not (name.isprintable() or drop_invisible(name).strip()):
             return None
@@ -65,7 +65,10 @@ def _from_file(path: Path, encoding: str) -> dict[str, list[str]]:
                 unit = "row" if format_by_name(path) == "parquet" else "line"
                 cause = "the id is empty" if label in _NO_NAME else f"the name of {label[:80]!r} is empty"
                 raise InputError(f"{path}, {unit} {line}: {cause}")
-            found.setdefault(label, []).extend(names)
+            if label in found:
+                found[label] += names
+            else:
+                found[label] = names
     except SettingError as error:
         if "encoding" in error.args[1:]:
             raise
@@ -93,24 +96,22 @@ def _from_mapping(mapping: Any) -> dict[str, list[str]]:
 
 
 def _is_bracketed(label: str) -> bool:
-    return label.startswith("<") and label.endswith(">")
+    return label[0] == "<" and label[-1] == ">"
 
 
-def _match(ids: Collection[str], labels: Collection[str], keep_case: bool) -> dict[str, str]:
-    """Maps each id to the corpus's label that it stands for, or else to the spelling of a new label."""
+def _match(ids: Collection[str], labels: Collection[str], keep_case: bool) -> list[str]:
+    """For each id, the corpus's label that it stands for, or else the spelling of a new label."""
     # New labels get angle brackets only if the corpus has them, so that all the labels of an answer look alike.
     bracketed = 2 * sum(map(_is_bracketed, labels)) > len(labels)
-    respelled = {}
-    for each in ids:
-        if each in labels or _is_bracketed(each) == bracketed:
-            respelled[each] = each
-        else:
-            respelled[each] = f"<{each}>" if bracketed else each[1:-1]
-    chosen = choose_spellings(Counter(respelled.values()), labels, keep_case)
+    spellings = [
+        each if _is_bracketed(each) == bracketed or each in labels else f"<{each}>" if bracketed else each[1:-1]
+        for each in ids
+    ]
+    chosen = choose_spellings(Counter(spellings), labels, keep_case)
     for each in ids:  # A vocabulary that lists both 401 and 401.0 has two codes there, and not one number twice.
         if each.endswith(".0") and each[:-2] in ids:
             chosen[each], chosen[each[:-2]] = each, each[:-2]
-    return {each: chosen[spelling] for each, spelling in respelled.items()}
+    return list(map(chosen.__getitem__, spellings))
 
 
 def read_names(source: LabelNames, labels: Collection[str], layout: Layout | None = None) -> dict[str, list[str]]:
@@ -127,10 +128,11 @@ def read_names(source: LabelNames, labels: Collection[str], layout: Layout | Non
     if not by_id:
         raise InputError(f"{place} holds no name")
     by_label: dict[str, list[str]] = {}
-    for each, label in _match(by_id, labels, layout.keep_label_case).items():
+    for (each, names), label in zip(by_id.items(), _match(by_id, labels, layout.keep_label_case), strict=True):
         if not label:
             raise InputError(f"{place}: the id {each!a} is blank")
-        names = by_label[label] + by_id[each] if label in by_label else by_id[each]
+        if label in by_label:
+            names = by_label[label] + names
         by_label[label] = list(dict.fromkeys(names)) if len(names) > 1 else names
     if by_label.keys().isdisjoint(labels):
         ids, examples = (", ".join(repr(label[:60]) for label in islice(each, 3)) for each in (by_id, labels))
