@@ -11,6 +11,7 @@ pd = pytest.importorskip("pandas")
 
 from scipy import sparse  # noqa: E402
 from sklearn.base import clone  # noqa: E402
+from sklearn.metrics import f1_score  # noqa: E402
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict  # noqa: E402
 from sklearn.pipeline import make_pipeline  # noqa: E402
 from sklearn.preprocessing import FunctionTransformer  # noqa: E402
@@ -81,6 +82,7 @@ def test_lists_that_hold_one_label_each_come_back_so():
 def test_no_label_is_split_folded_or_merged():
     labels = ["a|b", "a, b", "a", "A", " a", "a b", "a  b", "a\tb", "a\u200b", "", "é", "e\u0301", "2", "2.0", "02"]
     labels += ["'2.0'", "\uff12", "[a]", "['a']", "__label__a", "nan", "250.10", "250.1", "a\ufe0f", "+2", "2e0"]
+    labels += ["NA", "\\N", "#N/A", "<x:1>", "x:1", "<x:2>"]
     texts = [f"word{'x' * place}" for place in range(len(labels))]
     classifier = small(epochs=6, validation=(texts, labels)).fit(texts * 4, labels * 4)
     assert classifier.predict(texts).tolist() == labels
@@ -162,6 +164,39 @@ def test_many_labels_are_cross_validated():
     assert min(search.cv_results_[f"mean_test_{name}"][0] for name in scoring) > 0.8
     assert cross_val_predict(small(epochs=1), MIXED, MATRIX, cv=2, method="predict_proba").shape == MATRIX.shape
     assert GridSearchCV(small(epochs=6), {}, refit=False, cv=KFold(2)).fit(MIXED, SETS).best_score_ > 0.5
+
+
+@pytest.mark.parametrize("kind", [list, pd.Series])
+def test_lists_of_labels_are_predicted_across_folds(kind):
+    y = kind([[WORDS[word] for word in row] for row in SETS])
+    answers = cross_val_predict(small(epochs=6), MIXED, y, cv=KFold(2, shuffle=True, random_state=0))
+    assert answers.shape == (len(y),) and type(answers[0]) is list
+    assert np.mean([set(found) == set(true) for found, true in zip(answers, y, strict=True)]) > 0.5
+
+
+@pytest.mark.parametrize("dtype", ["Int8", "boolean", "Float64", {0: bool, 1: "Int64", 2: float}], ids=str)
+def test_a_nullable_data_frame_is_a_matrix(dtype):
+    y = pd.DataFrame(MATRIX).astype(dtype)
+    classifier = small(validation=(MIXED, y)).fit(MIXED, y)
+    assert classifier.score(MIXED, y) == f1_score(MATRIX, classifier.predict(MIXED), average="micro") == 1
+    with pytest.raises(ValueError, match="missing values"):
+        small().fit(MIXED, y.convert_dtypes().shift())
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "boolean", "string", object])
+def test_a_nullable_column_is_scored(dtype):
+    y = pd.Series([1, 0, 1] * 16).astype(dtype)
+    assert small().fit(PLAIN, y).score(PLAIN, y) == 1
+    with pytest.raises(ValueError, match="missing values"):
+        small().fit(PLAIN, y.shift())
+
+
+def test_numpy_s_scalars_are_options():
+    options = {"single_label": np.False_, "epochs": np.int8(1), "head": np.str_("topic"), "word_drop": np.float32(0)}
+    settings = small(**options).fit(PLAIN, PLAIN).model_.settings
+    assert [type(getattr(settings, name)) for name in options] == [bool, int, str, float] and not settings.single_label
+    with pytest.raises(ValueError, match="not True, for epochs"):
+        small(epochs=np.True_).fit(PLAIN, PLAIN)
 
 
 class OnNumbers(TextClassifier):
