@@ -336,3 +336,16 @@ def test_prodigy_s_answers_are_obeyed(tmp_path):
 def test_half_a_character_is_no_part_of_a_word():
     [(text, _, _)] = records('{"text": "rain\\ud83d \\ude00 fog"}', False, format="jsonl")
     assert split_words(text, "spaces") == split_words(text) == ["rain", "fog"]
+
+
+ANNIF = 'Rain, fog\t<x:1> <x:2>\n"Hi" he said; 5"\t<x:1>\n"Open\t\nA goal\t<x:2>\t<x:3>\r\n"a ""b"""\t<x:3>\n'
+
+
+@pytest.mark.parametrize("layout", [{}, {"text_column": "1", "labels_column": "2"}], ids=["plain", "positions"])
+def test_annif_s_corpus_is_read_as_it_is(tmp_path, layout):
+    texts = ["Rain, fog", '"Hi" he said; 5"', '"Open', "A goal", 'a "b"']
+    labels = [["<x:1>", "<x:2>"], ["<x:1>"], [], ["<x:2>", "<x:3>"], ["<x:3>"]]
+    assert file_corpus(tmp_path, "in.tsv", ANNIF, **layout) == Corpus(texts, labels)
+    assert [text for text, _, _ in records(ANNIF, False, format="tsv", **layout)] == texts
+    quoted = ANNIF + '"two\nlines"\t<x:1>\n'
+    assert file_corpus(tmp_path, "in.tsv", quoted, **layout).texts[-1] == "two\nlines"

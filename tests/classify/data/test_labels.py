@@ -199,3 +199,75 @@ def test_one_label_on_every_document_cannot_be_learned():
     Corpus(["a", "b"], [["x"], ["y"]]).require_contrast("train.csv")
     with pytest.raises(InputError, match=r"every document in train\.csv has the one label 'x'"):
         Corpus(["a", "b", ""], [["x"], ["x"], []]).require_contrast("train.csv")
+
+
+ADDRESSES = ["<http://example.org/Austin,_Texas>", "<http://example.org/a;b|c>", "<urn:x:(1>"]
+
+
+@pytest.mark.parametrize(
+    "labels", [ADDRESSES, ["<a>", "<b>", "<c>"], ["[a]", "(b)", "c_(d)"]], ids=lambda each: each[0]
+)
+def test_labels_in_a_corpus_folder_may_each_have_brackets(tmp_path, labels):
+    for documents in [labels[:2], labels[2:]], [labels[:1], labels[1:2]]:
+        lines = "\n".join(map(" ".join, documents)).encode()
+        assert folder_corpus(tmp_path, b"x\ny", lines).labels == list(map(sorted, documents))
+
+
+@pytest.mark.parametrize("labels", [ADDRESSES, ["<a>", "<b>", "<c>"]], ids=lambda each: each[0])
+@pytest.mark.parametrize("between", [" ", "", ", ", "|", "\t"])
+def test_labels_in_angle_brackets_need_no_separator(labels, between):
+    cells, expected = [between.join(labels[:2]), labels[2]], [labels[:2], labels[2:]]
+    assert column(cells).labels == later(labels, cells) == expected
+
+
+def test_an_address_is_one_label_with_and_without_its_brackets():
+    assert column([["http://a/1"], ["<http://a/2>"]], ["<http://a/1>", "http://a/2"]).labels == [
+        ["<http://a/1>"],
+        ["http://a/2"],
+    ]
+    assert column([["<b>"], ["b"]]).labels == [["<b>"], ["b"]]
+
+
+@pytest.mark.parametrize("mark", ["NA", "\\N", "#N/A", "NULL", "nan", "<NA>", "N/A", "#REF!"])
+def test_a_mark_of_a_missing_value_is_no_label_in_any_format(tmp_path, mark):
+    for corpus in (
+        column(["a|b", f" {mark}", "a"]),
+        column(["a|b", mark, "a"], ["a", "b"], label_separator="|"),
+        file_corpus(tmp_path, "a.txt", f"__label__a __label__b x\n__label__{mark} y\n__label__a z"),
+        folder_corpus(tmp_path, b"x\ny\nz", f"a b\n{mark}\na".encode()),
+    ):
+        assert corpus.labels == [["a", "b"], [], ["a"]]
+        unlabelled, marked = corpus.remarks("training")
+        assert unlabelled == "1 of 3 training documents have no label"
+        assert marked.startswith(f"'{mark}' is read as a missing value in 1 training documents")
+    assert file_corpus(tmp_path, "a.csv", f"text,a,b\nx,1,{mark}\n").labels == [["a"]]
+
+
+@pytest.mark.parametrize(
+    "cells, options",
+    [
+        (["NA", "NA|Europe"], {}),
+        (["NA", "EU", "APAC"], {}),
+        (["NA", "Europe"], {"label_separator": "none"}),
+        (["NA", "Europe"], {"known": ["NA"]}),
+        (['["NA"]', "Europe"], {}),
+        ([["\\N"], ["a"]], {}),
+        (["None", "mild"], {}),
+    ],
+)
+def test_a_mark_that_may_be_meant_stays_a_label_and_is_reported(cells, options):
+    corpus = column(cells, **options)
+    [mark], [remark] = corpus.labels[0], corpus.remarks("training")
+    assert remark.startswith(f"'{mark}' is read as a label")
+
+
+@pytest.mark.parametrize("form", [lambda values: values, list, lambda values: values[:, None], np.ndarray.tolist])
+def test_a_float32_label_gains_no_digits(form):
+    values = np.array([401.9, 0.1, 7, 99999.9], np.float32)
+    assert column(form(values)).labels == [["401.9"], ["0.1"], ["7"], ["99999.9"]]
+    assert column([0.1 + 0.2, 1234567.891]).labels == [["0.30000000000000004"], ["1234567.891"]]
+
+
+def test_the_semicolon_of_an_html_escape_separates_nothing():
+    assert column(["R&amp;D", "art"]).labels == [["R&amp;D"], ["art"]]
+    assert column(["R&amp;D;Law&order;art"]).labels == [["Law&order", "R&amp;D", "art"]]

@@ -10,7 +10,7 @@ from classify.paths import TINY
 from classify.reading import file_corpus
 from tae_fast.classify.data import lines, parquet
 from tae_fast.classify.data.corpus import Corpus, read_corpus
-from tae_fast.classify.data.records import Layout, read_records
+from tae_fast.classify.data.records import Layout, read_path, read_records
 from tae_fast.classify.data.sources import has_split, text_file
 from tae_fast.classify.errors import InputError
 
@@ -121,3 +121,97 @@ def test_parquet_names_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(InputError, match="`parquet` extra"):
         file_corpus(tmp_path, "a.parquet", b"PAR1")
+
+
+def ids(path, **layout):
+    return [record.id for record in read_path(path, Layout(**layout), False)]
+
+
+@pytest.mark.parametrize(
+    "index, name, layout, expected",
+    [
+        (range(101, 104), "id", {}, [101, 102, 103]),
+        (range(3), "Key", {}, [0, 1, 2]),
+        (range(3), "Key", {"id_column": "key"}, [0, 1, 2]),
+        (range(9, 0, -3), None, {}, [9, 6, 3]),
+        (["x", "y", "z"], None, {}, ["x", "y", "z"]),
+        ([5, 1, 2], "key", {}, [5, 1, 2]),
+        ([5, 1, 2], "key", {"id_column": "text"}, ["a", "b", "c"]),
+        (range(3), None, {}, [None] * 3),
+    ],
+)
+def test_the_index_of_a_data_frame_is_its_id(tmp_path, index, name, layout, expected):
+    pytest.importorskip("pyarrow")
+    table = pytest.importorskip("pandas").DataFrame({"text": list("abc"), "x": [1, 0, 1], "y": [0, 1, 1]}, index=index)
+    table.rename_axis(name).to_parquet(path := tmp_path / "a.parquet", row_group_size=2)
+    assert ids(path, **layout) == expected
+    assert read_corpus(path).labels == [["x"], ["y"], ["x", "y"]]
+
+
+def test_float32_gains_no_digits(tmp_path):
+    pyarrow = pytest.importorskip("pyarrow")
+    codes = pyarrow.array([401.9, 250.01], pyarrow.float32())
+    for labels in codes, codes.dictionary_encode(), pyarrow.ListArray.from_arrays([0, 1, 2], codes):
+        content = as_parquet({"id": codes, "text": ["a", "b"], "labels": labels})
+        assert file_corpus(tmp_path, "a.parquet", content).labels == [["401.9"], ["250.01"]]
+    assert ids(tmp_path / "a.parquet") == [401.9, 250.01]
+
+
+@pytest.mark.parametrize("kind, value", [("timestamp[ms]", 2**60), ("date32", 2**30), ("duration[s]", 2**60)])
+def test_a_time_out_of_python_s_range_is_named_after_the_rows_before_it(kind, value):
+    pyarrow = pytest.importorskip("pyarrow")
+    content = as_parquet({"id": pyarrow.array([0, value], pyarrow.type_for_alias(kind)), "text": ["a", "b"]})
+    found = read_records(io.BytesIO(content), "a.parquet", Layout(), False)
+    assert next(found).text == "a"
+    with pytest.raises(InputError, match=r"a\.parquet, row 2: 'id' holds a .* that cannot be read"):
+        next(found)
+
+
+@pytest.mark.parametrize("encoding", ["dictionary", "DELTA_BYTE_ARRAY", "PLAIN"])
+def test_long_rows_are_refused_before_many_are_unpacked(monkeypatch, encoding):
+    pyarrow, length = pytest.importorskip("pyarrow"), 100_000
+    monkeypatch.setattr(parquet, "LONGEST_RECORD", length - 1)
+    monkeypatch.setattr(parquet, "MAX_BATCH_BYTES", 4 * length)
+    options = {} if encoding == "dictionary" else {"use_dictionary": False, "column_encoding": encoding}
+    content = as_parquet({"text": ["x" * length] * 200}, compression="zstd", **options)
+    before = pyarrow.total_allocated_bytes()
+    with pytest.raises(InputError, match="row 1: a record may have at most") as refusal:
+        next(read_records(io.BytesIO(content), "a.parquet", Layout(), False))
+    assert refusal.traceback, "It keeps the batch alive, so that its memory is counted."
+    assert pyarrow.total_allocated_bytes() - before < 30 * length
+
+
+@pytest.mark.parametrize("name", ["a.parquet.gzip", "a.parquet.gz", "a.parquet.snappy", "a.gz.parquet", "a.pq"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_parquet_is_known_whatever_compression_its_name_notes(tmp_path, name, pack):
+    content = as_parquet({"text": EXPECTED.texts, "labels": EXPECTED.labels}, compression="gzip")
+    assert file_corpus(tmp_path, name, pack(content)) == EXPECTED
+
+
+def write_parts(folder, parts):
+    for name, columns in parts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(as_parquet(columns) if columns else b"")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "folder, first, second",
+    [("data", "part.2.parquet", "part.10.parquet"), ("data.parquet", "000000_0", "000001_0")],
+)
+def test_a_folder_of_parts_is_one_table(tmp_path, folder, first, second):
+    rows = [{"text": [text], "labels": [labels]} for text, labels in zip(EXPECTED.texts, EXPECTED.labels, strict=True)]
+    parts = {second: rows[1], first: rows[0], "_SUCCESS": None, f".{first}.crc": None, "_temporary/a.parquet": None}
+    assert read_corpus(write_parts(tmp_path / folder, parts)) == EXPECTED
+
+
+def test_the_folders_of_partitions_name_a_column(tmp_path):
+    names = "labels=Fine%20art/a.parquet", "labels=__HIVE_DEFAULT_PARTITION__/a.parquet"
+    assert read_corpus(write_parts(tmp_path, {name: {"text": ["a"]} for name in names})).labels == [["Fine art"], []]
+
+
+@pytest.mark.parametrize("name", ["{}-00000-of-00001.parquet", "split={}/a.parquet"])
+def test_training_and_test_parts_are_not_taken_for_one_table(tmp_path, name):
+    write_parts(tmp_path, {name.format(split): {"text": ["a"], "labels": ["b"]} for split in ("train", "test")})
+    with pytest.raises(InputError, match=r"several data sets, as in .*test.* and .*train"):
+        read_corpus(tmp_path)
