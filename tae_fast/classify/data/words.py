@@ -34,6 +34,7 @@ RULES = {
 }
 MAX_CACHED_PIECES = 1 << 17  # A cache that has grown so large is emptied, which bounds a server's memory.
 MAX_CACHED_LENGTH = 32  # A longer piece of text is unlikely to come again.
+CHARACTERS_PER_LOOKUP = 30  # Where odd characters are rarer than one in so many, finding them beats looking up all.
 
 _INVISIBLE = r"[\p{Cf}\p{Default_Ignorable_Code_Point}]+"
 # Normalisation sorts the marks on a letter in quadratic time, so it gets only the first 256. The two half-width
@@ -81,6 +82,8 @@ _GLYPH = r"(?:\p{Regional_Indicator}{2}|\X)(?:\p{M}|(?<=[\u17d2\u1039])\p{L})*"
 
 # Applied to UTF-8, this lowers the ASCII letters, and puts a space for each ASCII character that no word can hold.
 _ASCII_TABLE = bytes(b if b > 127 or chr(b).isalnum() or b in b"_+#" else ord(" ") for b in range(256)).lower()
+# Encoding as ASCII turns every other character into a question mark. This does the same to the two signs of `_SIGNS`.
+_FLAG_SIGNS = bytes.maketrans(b"+#", b"??")
 
 
 @cache
@@ -225,6 +228,19 @@ def _blank_punctuation(text: str, rules: Rules) -> str:
     return text.encode(errors="replace").translate(_ASCII_TABLE).decode()
 
 
+def _split_mostly_ascii(text: str, flagged: bytes, words_of: _PieceCache) -> list[str]:
+    """Looks up only the pieces in which `flagged` has a question mark. All the others are words as they stand."""
+    words: list[str] = []
+    done, flagged = 0, flagged + b" "
+    while (at := flagged.find(b"?", done)) >= 0:
+        start, end = flagged.rfind(b" ", 0, at) + 1, flagged.find(b" ", at)
+        words += text[done:start].split()
+        for piece in text[start:end].split():  # It may hold a space that is not ASCII.
+            words += words_of[piece]
+        done = end
+    return words + text[done:].split()
+
+
 def split_words(text: str, rules: str = "standard") -> list[str]:
     """The text's words, normalised by the `RULES` of that name. No word is empty or holds a space."""
     chosen = RULES[rules]
@@ -233,7 +249,12 @@ def split_words(text: str, rules: str = "standard") -> list[str]:
     text = _blank_punctuation(text, chosen)
     if not chosen.only_spaces and text.isascii() and "+" not in text and "#" not in text:
         return text.split()
-    return list(chain.from_iterable(map(_WORD_CACHES[rules].__getitem__, text.split())))
+    words_of = _WORD_CACHES[rules]
+    if not chosen.only_spaces and chosen.version > 1:
+        flagged = text.encode("ascii", "replace").translate(_FLAG_SIGNS)
+        if flagged.count(b"?") * CHARACTERS_PER_LOOKUP < len(text):
+            return _split_mostly_ascii(text, flagged, words_of)
+    return list(chain.from_iterable(map(words_of.__getitem__, text.split())))
 
 
 def _locate_decoded(text: str, rules: str) -> Iterator[Span]:

@@ -56,6 +56,14 @@ def test_the_shortcut_for_ascii_changes_nothing(text):
     assert split_words("é " + text) == ["é", *split_words(text)]
 
 
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.text(st.sampled_from("aZ?+# \x1c\u00a0\u0301é雪\ud83d") | st.characters(), max_size=20))
+def test_the_shortcut_for_mostly_ascii_changes_nothing(text):
+    alone, plain = split_words(f"é é é é {text}", "pairs")[4:], ["ab"] * 300
+    assert split_words(" ".join([*plain, text]), "pairs") == plain + alone
+    assert split_words(" ".join([text, *plain]), "pairs") == alone + plain
+
+
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(st.text(st.sampled_from("aΣ.+#' \u00a0\u0301\u00ad™雪") | st.characters()))
 def test_version_1_splits_piece_by_piece_as_it_did_the_whole_text(text):
