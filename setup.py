@@ -20,8 +20,10 @@ from setuptools.errors import CompileError, OptionError
 ROOT = Path(__file__).resolve().parent
 # pip gives each install a new temporary folder. This one lasts, so ninja compiles only what changed.
 TREES = ROOT / "build" / f"native-{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+NEEDS_COMPILER = "It needs GCC or Clang and the Python headers; install them, then reinstall tae_fast."
 CURES = {
-    "_cpu": "It needs GCC or Clang and the Python headers; install them, then reinstall tae_fast.",
+    "_cpu": NEEDS_COMPILER,
+    "_scoring": NEEDS_COMPILER,
     "_cuda": "It needs the CUDA toolkit's nvcc on the PATH or named by CUDACXX; install it, then reinstall tae_fast.",
 }
 LEFT_OUT = "This build left it out on request (TAE_FAST_MODULES), so install from source."
@@ -86,6 +88,8 @@ class CMakeBuild(build_ext):
         required = {f"_{name}" for name in os.environ.get("TAE_FAST_MODULES", "").replace(",", " ").split()}
         if not required <= CURES.keys():
             raise OptionError(f"TAE_FAST_MODULES takes cpu, cuda or cpu,cuda, but is {os.environ['TAE_FAST_MODULES']}")
+        if "_cpu" in required:  # Users know the layer's and the classifier's module for CPUs as one.
+            required.add("_scoring")
         failures = {}
         for name, cure in CURES.items():
             target = Path(self.get_ext_fullpath(f"tae_fast.{name}"))

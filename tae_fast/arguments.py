@@ -2,17 +2,13 @@
 
 from functools import lru_cache
 from numbers import Integral
-from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-Gate = Literal["topic", "feature"]
-BackendName = Literal["auto", "triton", "native", "reference"]
+from tae_fast.switches import BACKENDS, GATES
 
-GATES = get_args(Gate)
-BACKENDS = get_args(BackendName)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _DENSE = torch.strided
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from tae_fast import arguments, autograd, internals, reference
-from tae_fast.arguments import DTYPES, BackendName, Gate
+from tae_fast.arguments import DTYPES
 from tae_fast.inputs import accumulation_dtype
 from tae_fast.ops import Call, Results, without_autocast
+from tae_fast.switches import BackendName, Gate
 from tae_fast.tokens import real_tokens, unnest
 
 __all__ = ["Attention", "attention", "tae", "topic_vectors"]

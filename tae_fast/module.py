@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from tae_fast import per_sample
-from tae_fast.arguments import BackendName, Gate, check_switches
+from tae_fast.arguments import check_switches
 from tae_fast.deferred_init import DeferredInit, initialize
 from tae_fast.functional import Attention, attention, tae, topic_vectors
+from tae_fast.switches import BackendName, Gate
 
 # `torch.fx.symbolic_trace` records each of these as one node: their checks branch on what a trace does not know.
 torch.fx.wrap("tae")

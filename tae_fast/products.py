@@ -10,8 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tae_fast.backends.extension import load_extension
-from tae_fast.backends.interface import BackendUnavailable
+from tae_fast.extension import BackendUnavailable, load_extension
 from tae_fast.internals import onednn_product
 
 # oneDNN generates code for each new shape, which costs as much as multiplying a few thousand tokens. So it only gets

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from tae_fast import module
-from tae_fast.arguments import BackendName
 from tae_fast.functional import Attention, attention, tae, topic_vectors
+from tae_fast.switches import BackendName
 
 __all__ = ["TAE"]
 

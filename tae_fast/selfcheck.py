@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from tae_fast import TAE, BackendUnavailable, measure
-from tae_fast.arguments import GATES, BackendName
-from tae_fast.backends.extension import load_extension
+from tae_fast.extension import load_extension
+from tae_fast.switches import GATES, BackendName
 
 TOLERANCE = 1e-4  # The relative error allowed to float32 against float64. A wrong kernel is off by far more.
 # The sizes that are timed are the paper's.

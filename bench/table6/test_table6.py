@@ -17,6 +17,7 @@ from tae_fast import backends, measure
 from tae_fast.classify.data.documents import Documents
 from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import FIRST_WORD, Spellings
+from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.training.loop import SORTED_AT_ONCE
@@ -74,7 +75,7 @@ def prepared(documents, labels):
     lists = Lists(torch.cat(documents).numpy() % len(words), np.cumsum([0, *map(len, documents)]))
     true = torch.cat([torch.randperm(labels)[:LABELS_EACH] for _ in documents])
     targets = Targets(torch.arange(len(documents)).repeat_interleave(LABELS_EACH), true)
-    return Documents(lists, spellings).batch(np.arange(len(lists))), targets
+    return Batch.of(Documents(lists, spellings), np.arange(len(lists))), targets
 
 
 def networks(model, shape, device, sample):

@@ -8,7 +8,8 @@ from typing import TypeVar, cast
 
 import torch
 
-from tae_fast.backends.interface import Backend, BackendUnavailable, SizesUnsupported
+from tae_fast.backends.interface import Backend, SizesUnsupported
+from tae_fast.extension import BackendUnavailable
 
 Result = TypeVar("Result")
 

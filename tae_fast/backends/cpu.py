@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tae_fast import products
 from tae_fast.backends import cpu_tanh_cache as tanh_cache
+from tae_fast.backends.addresses import address
 from tae_fast.backends.cpu_chunks import Chunks
-from tae_fast.backends.extension import address, load_extension
 from tae_fast.backends.interface import Gradients, Needs, Saved, Upstream
+from tae_fast.extension import load_extension
 from tae_fast.inputs import Inputs
 
 

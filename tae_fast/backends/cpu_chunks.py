@@ -13,7 +13,8 @@ from torch import Tensor
 
 from tae_fast import products
 from tae_fast.backends import cpu_tanh_cache as tanh_cache
-from tae_fast.backends.extension import address, dtype_codes, load_extension
+from tae_fast.backends.addresses import address, dtype_codes
+from tae_fast.extension import load_extension
 from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.tokens import Tokens
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from tae_fast.backends import two_pass
-from tae_fast.backends.extension import address, dtype_codes, load_extension
+from tae_fast.backends.addresses import address, dtype_codes
 from tae_fast.backends.gpu_products import add_outer
-from tae_fast.backends.interface import BackendUnavailable, Gradients, Needs, Saved, Upstream
+from tae_fast.backends.interface import Gradients, Needs, Saved, Upstream
+from tae_fast.extension import BackendUnavailable, load_extension
 from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.internals import current_stream
 from tae_fast.tokens import Tokens

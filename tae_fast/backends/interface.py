@@ -13,11 +13,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tae_fast.extension import BackendUnavailable
 from tae_fast.inputs import Differentiable, Inputs
-
-
-class BackendUnavailable(RuntimeError):
-    """A backend cannot run here. The message gives the cause and the cure."""
 
 
 class SizesUnsupported(BackendUnavailable):

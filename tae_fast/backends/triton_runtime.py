@@ -13,7 +13,8 @@ import torch
 import triton
 from triton.errors import TritonError
 
-from tae_fast.backends.interface import BackendUnavailable, SizesUnsupported
+from tae_fast.backends.interface import SizesUnsupported
+from tae_fast.extension import BackendUnavailable
 from tae_fast.kernels import primitives
 from tae_fast.kernels.layout import prepare_kernel
 from tae_fast.kernels.plan import Hardware, Plan

@@ -1,15 +1,14 @@
-"""The paper's classifiers. The networks need only torch; reading text and model folders needs the `classify` extra."""
+"""Text classifiers. Each name is imported on first use, so that a program that only predicts does not import torch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tae_fast.classify.networks.baselines import XMLCNN, AttentionXML, BertXML, BiLSTMAttention
-from tae_fast.classify.networks.frozen import freeze
-from tae_fast.classify.networks.models import TAEXMLCNN, TAEBertXML, TAEBiLSTM, VanillaTAE
-
 if TYPE_CHECKING:
-    from tae_fast.classify.classifier import Classifier, load
-    from tae_fast.classify.classifier import Classifier as Model
+    from tae_fast.classify.classifier import Classifier
+    from tae_fast.classify.loading import load
+    from tae_fast.classify.networks.baselines import XMLCNN, AttentionXML, BertXML, BiLSTMAttention
+    from tae_fast.classify.networks.frozen import freeze
+    from tae_fast.classify.networks.models import TAEXMLCNN, TAEBertXML, TAEBiLSTM, VanillaTAE
     from tae_fast.classify.training.fitting import fit
 
 __all__ = [
@@ -19,7 +18,6 @@ __all__ = [
     "BertXML",
     "BiLSTMAttention",
     "Classifier",
-    "Model",
     "TAEBertXML",
     "TAEBiLSTM",
     "VanillaTAE",
@@ -27,14 +25,21 @@ __all__ = [
     "freeze",
     "load",
 ]
+_MODULES = {
+    "Classifier": "classifier",
+    "load": "loading",
+    "fit": "training.fitting",
+    "freeze": "networks.frozen",
+    **dict.fromkeys(["XMLCNN", "AttentionXML", "BertXML", "BiLSTMAttention"], "networks.baselines"),
+    **dict.fromkeys(["TAEXMLCNN", "TAEBertXML", "TAEBiLSTM", "VanillaTAE"], "networks.models"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """The names that need the `classify` extra are imported on first use."""
-    if name not in ("Classifier", "Model", "fit", "load"):
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        module = import_module(f"{__name__}.{'training.fitting' if name == 'fit' else 'classifier'}")
-        return getattr(module, "Classifier" if name == "Model" else name)
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
-        raise ImportError(f"{name} needs the `classify` extra: pip install 'tae_fast[classify]'") from error
+        cure = "install tae_fast with its dependencies and the `classify` extra"
+        raise ImportError(f"{name} needs {error.name}; {cure}") from error

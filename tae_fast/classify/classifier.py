@@ -2,39 +2,32 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from tae_fast.classify import devices, encoders, explain, forks, metrics
 from tae_fast.classify import evidence as reasons
+from tae_fast.classify import explain, metrics
 from tae_fast.classify.data.corpus import Corpus, as_corpus, as_texts
-from tae_fast.classify.data.documents import Cuts, Texts
+from tae_fast.classify.data.documents import Cuts
 from tae_fast.classify.data.layout import Layout
-from tae_fast.classify.data.parts import Part, in_parts
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.errors import SettingError, TextsCut
 from tae_fast.classify.metrics import Propensity
-from tae_fast.classify.networks import restoring
-from tae_fast.classify.networks.models import TAEClassifier
-from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.options import COUNT, POSITIVE
 from tae_fast.classify.scoring.calibration import Calibration
+from tae_fast.classify.scoring.ranker import Ranker
+from tae_fast.classify.scoring.scorer import Scorer, Words
 from tae_fast.classify.settings import Settings
-from tae_fast.classify.storage import format as storage
 from tae_fast.classify.storage import writing
 from tae_fast.classify.storage.format import Description, Run
 
-Threshold = float | str  # a number, "auto" or "precision=P"
-TEXTS_AT_ONCE = 4096
-
-forks.allow()
+Threshold = float | str  # It is a number, "auto" or "precision=P".
+FIRST_DEPTH = 16  # For a threshold, this many labels are ranked first, and more only where all of them reach it.
 
 
 class Prediction(NamedTuple):
@@ -48,54 +41,54 @@ class Explained(NamedTuple):
     evidence: list[list[reasons.Span]]  # for each label, the strongest first
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Classifier:
-    """Gives texts their labels. Texts are a list, an array or a DataFrame's column; a missing one counts as empty."""
+    """Gives texts their labels. Texts are a list, an array or a DataFrame's column; a missing one counts as empty.
 
-    settings: Settings
-    vocabulary: Vocabulary
-    network: WordNetwork
-    label_counts: dict[str, int]  # in the order of the network's outputs: the training documents that have the label
-    documents: int  # that it has learned from
-    run: Run
-    label_rule: str | None = None  # by which the training file's labels were split
-    calibration: Calibration = field(default_factory=Calibration)
-    cuts: Cuts = field(default_factory=Cuts)  # of all the texts that it has been given
-    _warned: bool = False
+    A classifier never changes, so threads and forked processes can share one. Only `cuts` goes on counting.
+    """
 
-    @classmethod
-    def restore(cls, model: Description, weights: Mapping[str, Tensor], backend: str = "auto") -> "Classifier":
-        """Takes over the tensors of `weights`, the network's state dict."""
-        vocabulary, network = restoring.restore(model, weights, backend)
-        rest = model.label_counts, model.documents, model.run, model.label_rule, model.calibration
-        return cls(model.settings, vocabulary, network, *rest)
-
-    def describe(self) -> Description:
-        vocabulary = self.vocabulary
-        encoder = encoders.describe(vocabulary, self.network) if self.settings.encoder else None
-        labels = self.label_counts, self.documents, self.label_rule
-        words = vocabulary.words, vocabulary.runs, vocabulary.rarities
-        return Description(self.settings, self.run, self.calibration, *labels, *words, encoder)
-
-    def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
-        """Writes a model folder. One that holds a model is replaced only with `overwrite`."""
-        writing.save(Path(path), self.describe(), self.network.state_dict(), overwrite)
+    description: Description
+    scorer: Scorer
+    cuts: Cuts = field(default_factory=Cuts)
 
     def __repr__(self) -> str:
         return f"<{self.settings.title} with {len(self.label_counts):,} labels on {self.device}>"
 
-    @cached_property
-    def names(self) -> np.ndarray:
-        return np.array(list(self.label_counts), object)
+    @property
+    def settings(self) -> Settings:
+        return self.description.settings
 
-    @cached_property
-    def columns(self) -> dict[str, int]:
-        return {label: column for column, label in enumerate(self.label_counts)}
+    @property
+    def run(self) -> Run:
+        return self.description.run
 
-    @cached_property
-    def frequencies(self) -> Tensor:
-        """[labels]: the share of the training documents that have each."""
-        return torch.tensor(list(self.label_counts.values())) / self.documents
+    @property
+    def calibration(self) -> Calibration:
+        return self.description.calibration
+
+    @property
+    def label_counts(self) -> Mapping[str, int]:
+        """For each label, how many training documents have it."""
+        return self.description.label_counts
+
+    @property
+    def label_names(self) -> Mapping[str, list[str]]:
+        """The names that training was given, by label. The first of a label's names is the one shown."""
+        return self.description.label_names
+
+    @property
+    def label_rule(self) -> str | None:
+        """How the training file's cells were split into labels."""
+        return self.description.label_rule
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.scorer.vocabulary
+
+    @property
+    def device(self) -> str:
+        return self.scorer.device
 
     @property
     def labels(self) -> list[str]:
@@ -112,68 +105,43 @@ class Classifier:
         """What "auto" stands for."""
         return self.calibration.threshold
 
-    @threshold.setter
-    def threshold(self, value: float | None) -> None:
-        self.calibration = replace(self.calibration, threshold=value)
+    @cached_property
+    def columns(self) -> dict[str, int]:
+        """Each label's column in `predict_proba`."""
+        return {label: column for column, label in enumerate(self.label_counts)}
 
-    @property
-    def device(self) -> torch.device:
-        return self.network.head.weight.device
+    @cached_property
+    def ranker(self) -> Ranker:
+        return Ranker(self.description, self.scorer)
+
+    def name_of(self, label: str) -> str:
+        """The label's first name, or the label itself if it was given none."""
+        return self.label_names.get(label, [label])[0]
+
+    def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
+        """Writes a model folder. One that holds a model is replaced only with `overwrite`."""
+        writing.save(Path(path), self.description, self.scorer.weights(), overwrite)
 
     def frozen(self) -> "Classifier":
         """Builds now the tables that predictions would build as they need them, so that forked workers share them."""
-        self.vocabulary.spell(self.vocabulary.words)
-        self.network.head.prepare_search()
+        self.ranker.prepare()
         return self
 
-    def parts(self, texts: list[str], cuts: Cuts | None = None) -> Iterator[Part]:
-        """The network's input for these texts."""
-        for start in range(0, len(texts), TEXTS_AT_ONCE):
-            read = Texts.read(texts[start : start + TEXTS_AT_ONCE], self.vocabulary, cuts)
-            yield from in_parts(read, self.vocabulary, self.settings, start)
+    def _chunks(self, texts: list[str]) -> Iterator[list[Words]]:
+        cut_before = self.cuts.cut
+        yield from self.ranker.chunks(texts, self.cuts)
+        if self.cuts.cut and not cut_before:
+            warnings.warn(f"{self.cuts.report(self.vocabulary)}. `.cuts` goes on counting", TextsCut, stacklevel=3)
 
-    def _counted_parts(self, texts: list[str]) -> Iterator[Part]:
-        yield from self.parts(texts, self.cuts)
-        if self.cuts.cut and not self._warned:
-            self._warned = True
-            warnings.warn(f"{self.cuts.report(self.vocabulary)}. `.cuts` goes on counting", TextsCut, stacklevel=5)
-
-    def _all_scores(self, part: Part) -> Tensor:
-        if part.batch is None:
-            return self.frequencies.expand(len(part.places), -1)
-        logits = self.network(part.batch).float().cpu()
-        if self.single_label:
-            return (logits * (self.calibration.curve[0] * part.trust)).softmax(1)
-        return torch.from_numpy(self.calibration.scores(logits.numpy())) * part.trust
-
-    @torch.no_grad()
-    def rank(self, parts: Iterable[Part], count: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
-        """For `count` texts, the scores and the columns of the `depth` likeliest labels: two of [count, depth]."""
-        depth = min(depth, len(self.label_counts))
-        scores, columns = np.empty((count, depth), np.float32), np.empty((count, depth), np.int64)
-        for part in parts:
-            if part.batch is None:
-                best, found = (each[:depth] for each in self.frequencies.sort(descending=True, stable=True))
-            elif self.single_label:
-                best, found = self._all_scores(part).topk(depth)
-            else:
-                logits, found = self.network.top(part.batch, depth)
-                best = torch.from_numpy(self.calibration.scores(logits.float().cpu().numpy())) * part.trust
-            scores[part.places], columns[part.places] = best.numpy(), found.cpu().numpy()
-        return scores, columns
-
-    def _ranked(
-        self, texts: list[str], depth: int, least: float | None = None, again: bool = False
-    ) -> list[Prediction]:
+    def _ranked(self, texts: list[Words], depth: int, least: float | None = None) -> list[Prediction]:
         """The `depth` likeliest labels of each text, and more wherever more may reach the score `least`."""
-        if len(texts) == 1:
-            self.network.head.prepare_search()
-        scores, columns = self.rank(self.parts(texts) if again else self._counted_parts(texts), len(texts), depth)
-        predictions = list(map(Prediction, self.names[columns].tolist(), scores.tolist()))
+        scores, columns = self.ranker.top_scores(texts, depth)
+        predictions = list(map(Prediction, self.ranker.labels[columns].tolist(), scores.tolist()))
         if least is not None and depth < len(self.label_counts):
-            full = np.flatnonzero(scores[:, -1] >= least).tolist()
-            for place, longer in zip(full, self._ranked([texts[i] for i in full], 8 * depth, least, True), strict=True):
-                predictions[place] = longer
+            full = [place for place, each in enumerate(predictions) if each.scores[-1] >= least]
+            deeper = self._ranked([texts[place] for place in full], 8 * depth, least) if full else []
+            for place, prediction in zip(full, deeper, strict=True):
+                predictions[place] = prediction
         return predictions
 
     @overload
@@ -200,26 +168,37 @@ class Classifier:
         it is given. `evidence` adds a third field: for each label, the words that add most to its score.
         """
         top_k, documents = None if top_k is None else COUNT.check("top_k", top_k), as_texts(texts)
+        least = None if threshold is None else self.calibration.resolve(threshold)
         if evidence:
-            self._with_topics("evidence")
-        if threshold is None:
-            found = self._ranked(documents, top_k or (1 if self.single_label else 5))
-        else:
-            least = self.calibration.resolve(threshold)
-            found = [_passing(each, least) for each in self._ranked(documents, top_k or 16, None if top_k else least)]
-        if not evidence:
-            return found
-        readings = self._readings(documents, [each.labels for each in found])
-        answers = zip(found, map(reasons.strongest, documents, readings), strict=True)
-        return [Explained(*each, words) for each, words in answers]
+            self._require_topics("evidence")
+        answers: list[Any] = []
+        for chunk in self._chunks(documents):
+            if least is None:
+                found = self._ranked(chunk, top_k or (1 if self.single_label else 5))
+            else:
+                ranked = self._ranked(chunk, top_k) if top_k else self._ranked(chunk, FIRST_DEPTH, least)
+                found = [_passing(each, least) for each in ranked]
+            written = documents[len(answers) : len(answers) + len(chunk)]
+            answers += self._with_evidence(written, chunk, found) if evidence else found
+        return answers
 
-    @torch.no_grad()
+    def _with_evidence(self, texts: list[str], words: list[Words], predictions: list[Prediction]) -> list[Explained]:
+        columns = [[self.columns[label] for label in each.labels] for each in predictions]
+        vocabulary, in_order = self.vocabulary, self.settings.reads_order
+        return [
+            Explained(*prediction, reasons.evidence(text, split, found, vocabulary, in_order))
+            for prediction, text, split, found in zip(
+                predictions, texts, words, self.scorer.reasons(words, columns), strict=True
+            )
+        ]
+
     def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
         """[texts, labels]: every score. A row sums to 1 only where each text has one label."""
-        documents = as_texts(texts)
+        documents, done = as_texts(texts), 0
         scores = np.empty((len(documents), len(self.label_counts)), np.float32)
-        for part in self._counted_parts(documents):
-            scores[part.places] = self._all_scores(part).numpy()
+        for chunk in self._chunks(documents):
+            scores[done : done + len(chunk)] = self.ranker.all_scores(chunk)
+            done += len(chunk)
         return scores
 
     def evaluate(
@@ -235,9 +214,10 @@ class Classifier:
     ) -> dict[str, Any]:
         """Fractions under "P@1", "R@5", "nDCG@3", "PSP@5", "PSnDCG@5", "micro-F1", "calibration error" and so on.
 
-        F1 counts the labels that reach `threshold`: by default the tuned one, or 0.5 if there is none.
-        `per_label` adds "labels": for each label its "precision", "recall", "F1" and "support". Where each text has one
-        label, there are "accuracy" and "confusions" too, and without `threshold` F1 counts each text's first label.
+        F1 counts the labels that reach `threshold`: by default the tuned one, or 0.5 if there is none. `per_label` adds
+        "labels": for each label its "precision", "recall", "F1", "support" and "training documents", and its "name"
+        where names were given. Where each text has one label, there are "accuracy" and "confusions" too, and without
+        `threshold` F1 counts each text's first label.
         """
         layout = Layout(label_separator=label_separator, keep_label_case=keep_label_case, stored_rule=self.label_rule)
         corpus = as_corpus(texts, labels, layout, self.label_counts)
@@ -255,8 +235,10 @@ class Classifier:
         first_only = self.single_label and threshold is None
         usual = 0.5 if self.threshold is None else "auto"
         least = None if first_only else self.calibration.resolve(usual if threshold is None else threshold)
-        weights = Propensity(self.label_counts, self.documents, *(POSITIVE.check("propensity", c) for c in propensity))
-        predictions, tally = self._ranked(corpus.texts, 16, least), metrics.Tally()
+        constants = (POSITIVE.check("propensity", each) for each in propensity)
+        weights = Propensity(self.label_counts, self.description.documents, *constants)
+        predictions = [each for chunk in self._chunks(corpus.texts) for each in self._ranked(chunk, FIRST_DEPTH, least)]
+        tally = metrics.Tally()
         for truth, each in zip(corpus.labels, predictions, strict=True):
             tally.add(truth, each.labels[:1] if least is None else _passing(each, least).labels)
         rankings, chances = zip(*predictions, strict=True)
@@ -266,27 +248,29 @@ class Classifier:
         scores["threshold"] = least
         if self.single_label:
             scores.update(accuracy=scores["P@1"], confusions=metrics.confusions(corpus.labels, rankings))
-        return {**scores, "labels": tally.per_label()} if per_label else scores
+        if per_label:
+            scores["labels"] = {label: row | self._facts(label) for label, row in tally.per_label().items()}
+        return scores
 
-    def _with_topics(self, wanted: str) -> TAEClassifier:
-        if not isinstance(self.network, TAEClassifier):
-            message = (
-                f"{self.settings.title} has no topics, and so no {wanted}; train a TAE model, such as {{}} vanilla"
-            )
-            raise SettingError(message, "model")
-        return self.network
+    def _facts(self, label: str) -> dict[str, Any]:
+        name = {"name": self.name_of(label)} if self.label_names else {}
+        return {"training documents": self.label_counts.get(label, 0), **name}
 
-    def _readings(self, texts: list[str], labels: list[list[str]]) -> Iterator[reasons.Reading]:
-        columns = [[self.columns[label] for label in each] for each in labels]
-        return reasons.read(texts, columns, self._with_topics("evidence"), self.vocabulary, self.settings)
+    def _require_topics(self, wanted: str) -> None:
+        if not self.settings.has_topics:
+            cause = f"{self.settings.title} has no topics, and so no {wanted}"
+            raise SettingError(f"{cause}; train a TAE model, such as {{}} vanilla", "model")
 
     def reading(self, text: str, labels: list[str]) -> reasons.Reading:
         """What each word of `text` adds to each of these labels, and each topic's attention to it."""
-        return next(self._readings([text], [labels]))
+        self._require_topics("evidence")
+        words, _ = self.vocabulary.split(text)
+        [found] = self.scorer.reasons([words], [[self.columns[label] for label in labels]])
+        return reasons.read(text, words, found, self.vocabulary, self.settings.reads_order)
 
     def explain(self, text: str) -> str:
         """An HTML page that shades the words of `text` by what they add to a label, or by a topic's attention."""
-        self._with_topics("explanation")
+        self._require_topics("explanation")
         [text] = as_texts([text])
         [ranking] = self.predict([text], explain.MOST_LABELS)
         count = max(explain.FEWEST_LABELS, len(_passing(ranking, self.threshold or 0.5).labels))
@@ -297,11 +281,3 @@ class Classifier:
 def _passing(prediction: Prediction, threshold: float) -> Prediction:
     count = sum(score >= threshold for score in prediction.scores)
     return Prediction(prediction.labels[:count], prediction.scores[:count])
-
-
-def load(path: str | PathLike[str], device: str | torch.device | None = None, backend: str = "auto") -> Classifier:
-    """Opens a model folder, by default on the GPU if there is one."""
-    place = devices.choose(device, backend)
-    classifier = storage.read(Path(path), partial(Classifier.restore, backend=backend))
-    classifier.network.to(place)
-    return classifier

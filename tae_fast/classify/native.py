@@ -1,4 +1,4 @@
-"""The classifier's C++ kernels, in csrc/cpu/classify. They take float32 on a CPU; callers have torch for the rest."""
+"""The C++ kernels of training, in csrc/cpu/classify. They take float32 on a CPU; torch serves anything else."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from tae_fast import internals
-from tae_fast.backends.extension import load_extension
-from tae_fast.backends.interface import BackendUnavailable
+from tae_fast.extension import BackendUnavailable, load_extension
 
 
 @cache
@@ -35,4 +34,3 @@ def _call(name: str, **arguments: Any) -> Any:
 
 dropout: Callable[..., None] = partial(_call, "dropout")
 update_rows: Callable[..., None] = partial(_call, "update_rows")
-search: Callable[..., tuple[list[float], list[int]]] = partial(_call, "search")

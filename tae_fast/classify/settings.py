@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from tae_fast.arguments import GATES
 from tae_fast.classify.options import AMOUNT, COUNT, FRACTION, NAME, POSITIVE, SWITCH, WHOLE, Range, one_of
+from tae_fast.switches import GATES
 
 MODELS = {  # the paper's names, by those on the command line
     "vanilla": "Vanilla-TAE",

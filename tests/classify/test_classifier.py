@@ -1,4 +1,3 @@
-import os
 import pickle
 import random
 import warnings
@@ -7,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from classify.paths import TINY, contents, python
+from classify.paths import STORED, TINY, contents
 from tae_fast.classify import fit, load
 from tae_fast.classify.data.corpus import read_corpus
 from tae_fast.classify.errors import InputError, TextsCut
-from tae_fast.classify.networks import head
 
 SMALL = {"topics": 2, "embedding_dim": 8, "epochs": 2, "device": "cpu", "progress": False}
 TRAIN, TEST = (read_corpus(TINY, split) for split in ("train", "test"))
@@ -43,10 +41,8 @@ def test_a_saved_model_loads_the_same_and_is_replaced_only_when_asked(model, tmp
         model.save(path)
     with pytest.raises(InputError, match="has no optimizer's state"):
         fit(TRAIN.texts, TRAIN.labels, out=path, resume=True)
-    loaded = load(path, "cpu")
-    loaded.threshold = 0.25
-    loaded.save(path, overwrite=True)
-    assert load(path, "cpu").threshold == 0.25
+    load(STORED / "version-1").save(path, overwrite=True)
+    assert load(path).threshold is None
     assert len({(tmp_path / "model" / name).stat().st_mode for name in contents(tmp_path / "model")}) == 1
 
 
@@ -111,19 +107,6 @@ def test_what_fit_returns_is_what_loads_and_what_a_pickle_holds(options, tmp_pat
     assert stored["embedding.weight"].dtype == (torch.float32 if "recipe" in options else torch.float16)
 
 
-@pytest.mark.parametrize("kind", ["summed", "topic"])
-def test_one_text_gets_the_exact_model_s_labels_from_the_search(kind, monkeypatch):
-    monkeypatch.setattr(head, "SEARCHED_WEIGHTS", 1)
-    calls, search = [], head.native.search
-    monkeypatch.setattr(head.native, "search", lambda **given: calls.append(1) or search(**given))
-    model = fit(TRAIN.texts, TRAIN.labels, validation=(TEST.texts[:1], TEST.labels[:1]), head=kind, **SMALL)
-    assert not calls, "weights that still change are not rounded"
-    for text, scores in zip(TEST.texts, model.predict_proba(TEST.texts), strict=True):
-        [found], best = model.predict([text], 3), np.argsort(-scores)[:3]
-        assert found.labels == model.names[best].tolist() and found.scores == pytest.approx(scores[best], abs=1e-5)
-    assert len(calls) == len(TEST.texts)
-
-
 def test_the_end_of_a_long_text_is_read():
     draw, ends = random.Random(0), ["rain fog", "goal final", "shares bank"] * 20
     texts = [" ".join(draw.choices(["of", "on", "to", "near"], k=600)) + " " + end for end in ends]
@@ -133,10 +116,8 @@ def test_the_end_of_a_long_text_is_read():
         assert [labels[0] for labels, _ in model.predict(texts[48:])] == ends[48:]
 
 
-def test_a_text_of_a_million_words_costs_its_distinct_words_and_leaves_its_batch_alone(model):
+def test_a_text_of_a_million_words_is_read_and_leaves_its_batch_alone(model):
     texts = [TEST.texts[0], "the goal " * 500_000 + "rain", TEST.texts[1]]
-    parts = list(model.parts(texts))
-    assert max(part.batch.longest for part in parts) < 50
     scores = model.predict_proba(texts)
     np.testing.assert_allclose(scores[::2], model.predict_proba(texts[::2]), atol=1e-6)
     assert model.labels[scores[1].argmax()] == "sport"
@@ -172,29 +153,3 @@ def test_one_label_each_gives_scores_that_sum_to_1():
     assert len(fit(texts, labels, single_label=False, **SMALL).predict(["rain"])[0].labels) == 3
     with pytest.raises(InputError, match="single_label needs exactly one"):
         fit(TRAIN.texts, TRAIN.labels, single_label=True, **SMALL)
-
-
-SERVER = """import os, signal, sys, torch
-torch.set_num_threads(2)
-from tae_fast.classify.cli.main import main
-from tae_fast.classify import load
-folder, file = sys.argv[1:]
-texts = open(file).read().splitlines() * 20
-model = load(folder, "cpu")
-for parent in "has loaded", "has predicted":
-    if not os.fork():
-        signal.alarm(60), model.predict(texts), model.predict(texts[:1]), os._exit(0)
-    assert os.wait()[1] == 0, f"the child hung, of a parent that {parent}"
-    model.predict(texts), model.predict(texts[:1])
-assert main(["predict", folder, file, "--device", "cpu"]) == 0
-print(*sys.modules)
-"""
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform cannot fork")
-def test_a_server_may_fork_and_imports_no_training_code(tmp_path, no_plot):
-    fit(TRAIN.texts, TRAIN.labels, out=tmp_path, **SMALL | {"epochs": 1, "embedding_dim": 256})  # enough for threads
-    printed = python("-c", SERVER, tmp_path, TINY / "train_raw_texts.txt", OMP_NUM_THREADS="2", CUDA_VISIBLE_DEVICES="")
-    modules = printed.splitlines()[-1].split()
-    assert "tae_fast.classify.classifier" in modules
-    assert not [name for name in modules if name.startswith(("tae_fast.classify.training", "torch._dynamo"))]

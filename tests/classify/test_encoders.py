@@ -75,11 +75,17 @@ def library_states(source, texts):
     return states[tokens.attention_mask.bool()]
 
 
+def one_batch(model, texts):
+    """One padded batch, with the texts in their order if the longest is last."""
+    [words] = model.ranker.chunks(texts)
+    documents, known = model.scorer.read(words)
+    assert set(model.ranker.trust(words, known)) == {1}, "the markers do not count as unknown words"
+    [(_, batch)] = model.scorer.batches(documents)
+    return batch
+
+
 def our_states(model, texts):
-    """Of one padded batch, with the texts in their order if the longest is last."""
-    [(_, batch, trust)] = model.parts(texts)
-    assert (trust == 1).all()  # the markers do not count as unknown words
-    [(states, layout)] = model.network.calls(batch)
+    [(states, layout)] = model.scorer.network.calls(one_batch(model, texts))
     return states[layout["mask"]]
 
 
@@ -99,7 +105,7 @@ def test_a_frozen_encoder_gives_the_librarys_states_after_saving(tmp_path, no_pl
     np.testing.assert_array_equal(loaded.predict_proba(TEXTS), model.predict_proba(TEXTS))
     with pytest.warns(TextsCut, match="tokens of a text: 1 of"):  # to the positions that there are
         assert len(loaded.predict(["rain " * 100])) == 1
-    backbone = loaded.network.backbone.requires_grad_()
+    backbone = loaded.scorer.network.backbone.requires_grad_()
     our_states(loaded, texts).sum().backward()
     assert all(weight.grad is not None for weight in backbone.parameters())  # DistributedDataParallel needs that
 
@@ -110,7 +116,7 @@ def test_the_encoder_is_tuned_at_its_own_rate(encoder, recipe):
     for rate in 5e-5, 1e-3:
         options = {"recipe": recipe, "validation": (CORPUS.texts[:4], CORPUS.labels[:4])}
         model = quickly(encoder, **options, **({} if rate == 5e-5 else {"encoder_learning_rate": rate}))
-        after = model.network.backbone.model.encoder.state_dict()
+        after = model.scorer.network.backbone.model.encoder.state_dict()
         assert 0.2 * rate < max((after[name] - before[name]).abs().max() for name in before) < 3 * rate  # 3 steps
 
 
@@ -222,10 +228,10 @@ def test_a_pretrained_encoder_learns_and_knows_words_that_training_never_saw(min
 
 def test_the_topic_head_reads_the_librarys_states(encoder):
     model = quickly(encoder, freeze_encoder=True, head="topic", topics=4)  # for 6 labels
-    network, [part] = model.network, model.parts(TEXTS[:1])
+    network, batch = model.scorer.network, one_batch(model, TEXTS[:1])
     vectors = network.encoders[0].topic_vectors(library_states(encoder, TEXTS[:1])[None])
     features = network.normalize(vectors)[0, torch.arange(6) % 4]
-    torch.testing.assert_close(network(part.batch)[0], (features * network.head.weight).sum(1) + network.head.bias)
+    torch.testing.assert_close(network(batch)[0], (features * network.head.weight).sum(1) + network.head.bias)
 
 
 def test_a_frozen_encoder_encodes_each_text_once_within_its_limit(encoder, monkeypatch):
@@ -249,7 +255,7 @@ def test_a_frozen_encoder_encodes_each_text_once_within_its_limit(encoder, monke
         model = fit(
             CORPUS.texts, CORPUS.labels, encoder=encoder, freeze_encoder=True, epochs=2, batch_size=16, progress=False
         )
-        assert max(sizes) <= limit and model.network.memory is None
+        assert max(sizes) <= limit and model.scorer.network.memory is None
         counts.append(sum(encoded))
         scores.append(model.predict_proba(TEXTS))
     assert len(CORPUS.texts) == counts[0] < counts[1] < counts[2]

@@ -5,7 +5,6 @@ import unicodedata
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -106,9 +105,8 @@ def test_the_evidence_is_the_texts_own_characters(model):
 def test_the_contributions_add_up_to_the_logit_less_the_bias(model):
     texts = [f"{text} {text[:20]} {' '.join(model.vocabulary.words[:3])}" for text in [AWKWARD, *UNSEEN[:4]]]
     for text in texts:
-        [part], reading = model.parts([text]), model.reading(text, model.labels)
-        with torch.no_grad():
-            wanted = (model.network(part.batch)[0] - model.network.head.bias).numpy()
+        reading, (logits, _) = model.reading(text, model.labels), model.scorer.logits([model.vocabulary.split(text)[0]])
+        wanted = logits[0] - model.scorer.weights()["output.bias"]
         assert np.abs(wanted).max() > 1e-3
         np.testing.assert_allclose(reading.contributions.sum(1), wanted, atol=2e-5)
         np.testing.assert_allclose(reading.attention.sum(1), 1, atol=1e-5)
@@ -130,7 +128,7 @@ def test_removing_the_evidence_lowers_the_score_more_than_removing_other_words(l
 
 
 def test_a_text_has_the_same_evidence_in_any_batch(learned, monkeypatch):
-    monkeypatch.setattr(evidence, "TEXTS_AT_ONCE", 5)
+    monkeypatch.setattr(learned.scorer, "texts_at_once", 5)
     texts = ["", *UNSEEN[:6], "zqzq", AWKWARD]
     for text, together in zip(texts, learned.predict(texts, evidence=True), strict=True):
         [alone] = learned.predict([text], evidence=True)

@@ -1,6 +1,5 @@
 """The classifier's C++ kernels on each instruction set, and what takes their place where they are missing."""
 
-import weakref
 from collections import Counter
 from functools import partial
 
@@ -10,7 +9,6 @@ from torch.testing import assert_close
 
 from tae_fast.backends import cpu
 from tae_fast.classify import native
-from tae_fast.classify.networks import head as heads
 from tae_fast.classify.networks.batch import Batch, word_vectors
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.networks.rows import RowGradient, deliver
@@ -25,7 +23,7 @@ def instructions(request, monkeypatch):
         pytest.skip(f"this processor cannot run {request.param}")
     calls, threads = Counter(), torch.get_num_threads()
     monkeypatch.setattr(native, "instruction_set", lambda: request.param)
-    for name in "dropout", "update_rows", "search":
+    for name in "dropout", "update_rows":
         kernel = getattr(native, name)
         monkeypatch.setattr(native, name, lambda kernel=kernel, **given: calls.update([kernel]) or kernel(**given))
     torch.manual_seed(0)
@@ -87,80 +85,3 @@ def test_rows_are_summed_and_updated(width, terms):
     optimizer.step()
     assert_close(optimizer.squares, squares := 2 + sums.square().mean(1), rtol=1e-4, atol=1e-4)
     assert_close(table, 1 - 0.5 * sums / (squares.sqrt() + 0.1)[:, None])
-
-
-SPOILERS = {
-    "plain": lambda weight, bias, features: None,
-    "huge weights": lambda weight, bias, features: weight.mul_(1e20),
-    "rows of all scales": lambda weight, bias, features: weight.mul_(torch.logspace(-20, 3, len(weight))[:, None]),
-    "one large weight in a row": lambda weight, bias, features: (weight[:, 0].fill_(500), features[..., 0].zero_()),
-    "one large feature": lambda weight, bias, features: (weight[:, 0].zero_(), features[..., 0].fill_(1e6)),
-    "the largest sums": lambda weight, bias, features: (weight.mul_(0.01).add_(1), features.fill_(1)),
-    "rows that round alike": lambda weight, bias, features: (weight.mul_(1e-3).add_(weight[0] * 1e3), bias.zero_()),
-    "ties": lambda weight, bias, features: (
-        weight.copy_(weight[:3].repeat(len(weight), 1)[: len(weight)]),
-        bias.zero_(),
-    ),
-    "zeros": lambda weight, bias, features: (weight.zero_(), bias.zero_(), features.zero_()),
-}
-
-
-@pytest.mark.parametrize("spoiler", SPOILERS)
-@torch.no_grad()
-def test_the_search_in_8_bits_finds_the_exact_top(spoiler, monkeypatch):
-    monkeypatch.setattr(heads, "SEARCHED_WEIGHTS", 1)
-    for labels, width, groups, k in (
-        (1003, 256, 1, 5),
-        (1003, 37, 7, 64),
-        (300, 1, 32, 1),
-        (5, 3, 8, 5),
-        (99, 1500, 2, 5),
-    ):
-        head, features = heads.LabelHead(width, labels, groups), torch.randn(3, groups, width)
-        SPOILERS[spoiler](head.weight, head.bias, features)
-        head.prepare_search()
-        values, found = head.top(features, k)
-        terms = features.double()[:, torch.arange(labels) % groups] * head.weight
-        exact, rounding = terms.sum(2) + head.bias, 1e-6 * (terms.abs().sum(2) + head.bias.abs()).max().item()
-        assert all(len(set(row)) == k for row in found.tolist())
-        for logits in values.double(), exact.gather(1, found):
-            assert_close(logits, exact.topk(k).values, rtol=0, atol=rounding)
-
-
-CHANGES = {
-    "loaded": lambda head, other: head.load_state_dict(other.state_dict()),
-    "assigned": lambda head, other: head.load_state_dict(other.state_dict(), assign=True),
-    "other memory": lambda head, other: setattr(head.weight, "data", other.weight.data),
-    "more labels": lambda head, other: [
-        setattr(each, "data", torch.cat([each, 2 * each])) for each in (head.weight, head.bias)
-    ],
-    "a narrow bias": lambda head, other: setattr(head.bias, "data", head.bias.bfloat16()),
-    "a wide bias": lambda head, other: setattr(head.bias, "data", head.bias.double()),
-    "by columns": lambda head, other: setattr(head.weight, "data", head.weight.T.contiguous().T),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-@torch.no_grad()
-def test_the_search_follows_a_head_that_changes(change, monkeypatch):
-    monkeypatch.setattr(heads, "SEARCHED_WEIGHTS", 1)
-    head, features = heads.LabelHead(16, 300), torch.randn(1, 16)
-    head.prepare_search()
-    head.top(features, 5)
-    CHANGES[change](head, heads.LabelHead(16, 300))
-    expected = ((features @ head.weight.T).to(head.bias.dtype) + head.bias).topk(5).values
-    assert_close(head.top(features, 5)[0], expected)
-    head.prepare_search()
-    assert_close(head.top(features, 5)[0], expected)
-
-
-@torch.inference_mode()
-def test_the_search_takes_a_head_made_in_inference_mode_and_frees_its_table(instructions, monkeypatch):
-    monkeypatch.setattr(heads, "SEARCHED_WEIGHTS", 1)
-    head, features = heads.LabelHead(16, 300), torch.randn(1, 16)
-    head.prepare_search()
-    assert_close(head.top(features, 5), tuple(head(features).topk(5)))
-    storage = head.weight.untyped_storage()
-    tables = [weakref.ref(heads._ROUNDED[storage].weight)] if storage in heads._ROUNDED else []
-    del head, storage
-    assert [table() for table in tables] == [None] * bool(instructions)

@@ -6,7 +6,18 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "tae_fast"
 # From the bottom to the top: a part may import only those before it.
-ORDER = ["tokens", "inputs", "reference", "backends", "ops", "autograd", "functional", "module", "released"]
+ORDER = [
+    "extension",
+    "tokens",
+    "inputs",
+    "reference",
+    "backends",
+    "ops",
+    "autograd",
+    "functional",
+    "module",
+    "released",
+]
 ORDER += ["classify", "integrations"]
 
 

@@ -31,7 +31,7 @@ BUILD = sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-chec
 NATIVE_RUN = """
 import torch
 from tae_fast import selfcheck
-from tae_fast.backends.extension import load_extension
+from tae_fast.extension import load_extension
 torch.set_num_threads(2)
 print("accurate", selfcheck.largest_error("native", torch.device("cpu")) < 1e-5)
 runtimes = {line.split()[-1] for line in open("/proc/self/maps") if "/libgomp" in line}

@@ -1,8 +1,6 @@
 // The module tae_fast._cpu.classify. It takes addresses and sizes and trusts them: only classify/native.py calls it.
 #include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
-#include <algorithm>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -75,23 +73,6 @@ void update_rows(const std::string& instruction_set, const py::kwargs& keywords)
   kernels_for(instruction_set).update_rows(call);
 }
 
-std::pair<std::vector<float>, std::vector<Index>> search(const std::string& instruction_set, const py::kwargs& keywords) {
-  Named named(keywords);
-  Search call;
-  FIELD(weight), FIELD(bias), FIELD(rounded), FIELD(steps), FIELD(features);
-  FIELD(labels), FIELD(width), FIELD(groups), FIELD(k), FIELD(threads), named.finish();
-  const py::gil_scoped_release unlocked;
-  std::vector<Found> found(call.threads * call.k);
-  call.found = found.data();
-  kernels_for(instruction_set).search(call);
-  found.erase(std::remove_if(found.begin(), found.end(), [](Found x) { return x.label < 0; }), found.end());
-  std::sort(found.begin(), found.end(), [](Found x, Found y) { return x.label < y.label; });
-  std::stable_sort(found.begin(), found.end(), [](Found x, Found y) { return x.logit > y.logit; });
-  std::pair<std::vector<float>, std::vector<Index>> best;
-  for (Index i = 0; i < call.k; ++i) best.first.push_back(found[i].logit), best.second.push_back(found[i].label);
-  return best;
-}
-
 #undef FIELD
 
 }  // namespace
@@ -99,7 +80,6 @@ std::pair<std::vector<float>, std::vector<Index>> search(const std::string& inst
 void bind_classifier(py::module_ module) {
   module.def("dropout", dropout);
   module.def("update_rows", update_rows);
-  module.def("search", search);
 }
 
 }  // namespace tae

@@ -1,4 +1,5 @@
-// The text classifier's passes over memory, each of which would take torch several. Compiled for each instruction set.
+// Two steps of the classifier's training, each in one pass over memory where torch would take several. This file is
+// compiled once for each instruction set.
 #include "kernels.h"
 
 #include "../threads.h"
@@ -72,51 +73,8 @@ void update_rows(const RowUpdate& call) {
   });
 }
 
-TAE_INLINE float dot(const float* x, const float* y, Index width) {
-  Floats sums{};
-  for (Index i = 0; i < width; i += step) sums += read<Floats>(x + i, width - i) * read<Floats>(y + i, width - i);
-  return sum<float>(sums);
-}
-
-// Whole numbers give each logit an upper bound, from a quarter of the bytes. Only a label whose bound reaches the k-th
-// best logit so far is computed exactly, so the result is that of computing them all.
-void search(const Search& call) {
-  struct Group { float step, slack; };
-  const Index width = call.width, k = call.k;
-  const float most = min(Index(32767), ((Index(1) << 31) - 1) / 128 / width);  // so that no sum overflows
-  const Scratch<std::int16_t> rounded(call.groups, ceil_div(width, lanes<std::int16_t>));
-  const Scratch<float> scratch(1, ceil_div(2 * call.groups, step));
-  Group* const groups = reinterpret_cast<Group*>(scratch.scalars(0));
-  for (Index g = 0; g < call.groups; ++g) {
-    const float* x = call.features + g * width;
-    float largest = 1e-30f, size = 0;
-    for (Index i = 0; i < width; ++i) largest = max(largest, __builtin_fabsf(x[i])), size += __builtin_fabsf(x[i]);
-    const float unit = largest / most;
-    for (Index i = 0; i < width; ++i) rounded.scalars(g)[i] = std::int16_t(size < __builtin_inff() ? x[i] / unit : 0);
-    // In a row's steps: its weights are off by a half at most, and are at most 127; the features are off by a unit.
-    groups[g] = {unit, 0.51f * size + 127 * width * unit};
-  }
-  for (Index i = 0; i < call.threads * k; ++i) call.found[i] = {-__builtin_inff(), -1};
-  parallel_runs(call.threads, call.labels, [&](Index begin, Index end, int thread) {
-    Found* const best = call.found + thread * k;
-    for (Index label = begin, g = begin % call.groups; label < end; ++label, g = g + 1 < call.groups ? g + 1 : 0) {
-      const std::int8_t* row = call.rounded + label * width;
-      const std::int16_t* x = rounded.scalars(g);
-      std::int32_t product = 0;
-      for (Index i = 0; i < width; ++i) product += std::int16_t(row[i]) * x[i];
-      const float bound = call.steps[label] * (product * groups[g].step + groups[g].slack) + call.bias[label];
-      if (bound < best[k - 1].logit) continue;
-      const float logit = dot(call.weight + label * width, call.features + g * width, width) + call.bias[label];
-      Index place = k;
-      for (; place > 0 && (logit > best[place - 1].logit || best[place - 1].label < 0); --place)
-        if (place < k) best[place] = best[place - 1];
-      if (place < k) best[place] = {logit, label};
-    }
-  });
-}
-
 }  // namespace
 
-const ClassifierKernels classifier_kernels = {dropout, update_rows, search};
+const ClassifierKernels classifier_kernels = {dropout, update_rows};
 
 }  // namespace tae::TAE_INSTRUCTION_SET

@@ -33,27 +33,9 @@ struct RowUpdate {
   int threads;
 };
 
-struct Found {
-  float logit;
-  Index label;
-};
-
-// The k highest logits of one document, where label l reads row l % groups of the features.
-struct Search {
-  const float* weight;         // [labels, width]
-  const float* bias;           // [labels]
-  const std::int8_t* rounded;  // [labels, width]: each row of `weight` over its step, to the nearest whole number
-  const float* steps;          // [labels]
-  const float* features;       // [groups, width]
-  Index labels, width, groups, k;
-  int threads;
-  Found* found;  // [threads, k], falling: the best of the labels that each thread has seen
-};
-
 struct ClassifierKernels {
   void (*dropout)(const Dropout&);
   void (*update_rows)(const RowUpdate&);
-  void (*search)(const Search&);
 };
 
 namespace baseline { extern const ClassifierKernels classifier_kernels; }

@@ -12,14 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from tae_fast.classify import devices
-from tae_fast.classify.classifier import Classifier, load
+from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.cli.answers import JsonLines, Table
 from tae_fast.classify.cli.batches import read_in_batches
 from tae_fast.classify.data.corpus import Corpus, read_corpus
 from tae_fast.classify.data.layout import SUFFIXES, Layout, Record
 from tae_fast.classify.data.sources import has_split, text_file
 from tae_fast.classify.errors import InputError, TextsCut
+from tae_fast.classify.loading import load
 from tae_fast.classify.metrics import CUTOFFS, NAMES
 from tae_fast.classify.settings import OPTIONS
 from tae_fast.classify.storage import disk
@@ -89,7 +89,8 @@ def _test_corpus(path: Path, layout: Layout, rule: str | None, known: Mapping[st
 
 
 def train(options: Namespace) -> None:
-    from tae_fast.classify.training import distributed  # the other commands import no training code
+    from tae_fast.classify import devices  # The other commands import neither torch nor any training code.
+    from tae_fast.classify.training import distributed
 
     if not distributed.launched():
         _train(options, options.device)

@@ -6,11 +6,12 @@ import sys
 from contextlib import suppress
 from importlib.util import find_spec
 
-from tae_fast.backends.interface import BackendUnavailable
 from tae_fast.classify.cli import parser
 from tae_fast.classify.errors import InputError, Resumable, SettingError, is_out_of_memory
+from tae_fast.extension import BackendUnavailable
 
-EXTRA = {"filelock": "filelock", "PIL": "pillow", "regex": "regex", "safetensors": "safetensors", "tqdm": "tqdm"}
+PREDICTING = "regex", "safetensors"  # Every command needs these packages of the `classify` extra.
+TRAINING = "torch", "filelock", "tqdm"  # `train` needs these too.
 
 
 def _fail(message: str, status: int = 1) -> int:
@@ -39,8 +40,9 @@ def main(argv: list[str]) -> int:
         with suppress(OSError):
             _flush()
         return int(stop.code or 0)
-    if missing := [package for name, package in EXTRA.items() if find_spec(name) is None]:
-        return _fail(f"the commands need the `classify` extra; `pip install {' '.join(missing)}` completes it")
+    needed = PREDICTING + TRAINING * (options.command == "train")
+    if missing := " ".join(name for name in needed if find_spec(name) is None):
+        return _fail(f"{options.command} needs the `classify` extra; `pip install {missing}` completes it")
 
     from tae_fast.classify.cli import commands
 
@@ -54,7 +56,7 @@ def main(argv: list[str]) -> int:
     except (InputError, BackendUnavailable) as error:
         return _fail(str(error))
     except ModuleNotFoundError as error:
-        if error.name != "transformers":
+        if error.name not in ("torch", "transformers"):
             raise
         return _fail(str(error))
     except BrokenPipeError:  # the reader has had enough, as `head` does

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tae_fast.arguments import BACKENDS
 from tae_fast.classify.cli.file_options import add_file_options
 from tae_fast.classify.metrics import Propensity
 from tae_fast.classify.options import COUNT, POSITIVE, PROBABILITY, Range
 from tae_fast.classify.scoring.calibration import precision_of
 from tae_fast.classify.settings import OPTIONS
+from tae_fast.switches import BACKENDS
 
 DATA = "a .csv, .tsv, .jsonl or .parquet file, or a folder with {0}_raw_texts.txt and {0}_labels.txt"
 
@@ -77,7 +77,9 @@ def _parser() -> ArgumentParser:
         if name != "explain":
             add_file_options(subparser)
         where = subparser.add_argument_group("where it runs")
-        where.add_argument("--device", help="as torch names it (default: cuda if there is one, or else cpu)")
+        where.add_argument(
+            "--device", help="as torch names it (default: cuda if there is one, but a trained Vanilla-TAE takes cpu)"
+        )
         where.add_argument("--backend", choices=BACKENDS, default="auto", help="TAE's kernels (default: auto)")
         return subparser
 

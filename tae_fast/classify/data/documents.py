@@ -1,30 +1,32 @@
-"""Texts as a model reads them, and the batches that are cut from them."""
+"""Texts as numbers, in the form in which a network reads them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-import torch
 
-from tae_fast.classify.data.lists import Lists, places_of
+from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import Spellings, Vocabulary
-from tae_fast.classify.networks.batch import TRAITS, Batch
 from tae_fast.classify.settings import Settings
 
-TITLE, OPENING = 10, 32  # words
+# The word prior is a weighted sum of these features of a token. csrc/cpu/scoring/words.h computes them too.
+TOKEN_FEATURES = "count", "idf", "place", "title"
+TITLE = 10  # A word that comes among this many first words is taken to be in the title.
+OPENING = 32  # A word's first place is measured in units of this many words.
 
 
 @dataclass
 class Cuts:
-    """What a limit on the length has left unread."""
+    """Counts what a limit on the length has left unread."""
 
     texts: int = 0
-    cut: int = 0
-    words: int = 0  # in the texts that were cut
-    unread: int = 0
+    cut: int = 0  # how many of the texts were cut
+    words: int = 0  # how many words those had
+    unread: int = 0  # how many of those words were lost
 
     def count(self, read: list[str], whole: int) -> list[str]:
+        """Counts a text of `whole` words, and passes on `read`, the words that were read of it."""
         self.texts += 1
         if whole > len(read):
             self.cut, self.words, self.unread = self.cut + 1, self.words + whole, self.unread + whole - len(read)
@@ -39,60 +41,69 @@ class Cuts:
 
 @dataclass
 class Texts:
-    """Texts that are split into words. Their numbers are places in `words`."""
+    """Texts that are split into words. A token is the place of its word in `words`, which has each word once."""
 
     tokens: Lists
     words: list[str]
     cuts: Cuts = field(default_factory=Cuts)
 
     @classmethod
-    def read(cls, texts: Iterable[str], vocabulary: Vocabulary, cuts: Cuts | None = None) -> "Texts":
-        tally = cuts or Cuts()
-        return cls(*Lists.number(tally.count(*vocabulary.split(text)) for text in texts), tally)
+    def of(cls, texts: Iterable[list[str]]) -> "Texts":
+        """From the words of each text."""
+        return cls(*Lists.number(texts))
+
+    @classmethod
+    def read(cls, texts: Iterable[str], vocabulary: Vocabulary) -> "Texts":
+        cuts = Cuts()
+        return cls(*Lists.number(cuts.count(*vocabulary.split(text)) for text in texts), cuts)
 
     @cached_property
     def bags(self) -> tuple[Lists, np.ndarray, np.ndarray]:
+        """Each text's distinct tokens, how often each comes in its text, and where it comes first."""
         return self.tokens.distinct()
+
+    def count_known(self, spellings: Spellings) -> list[int]:
+        """For each text, how many of its words are known, counting repeats. `spellings` are those of `words`."""
+        return self.tokens.where(spellings.known[self.tokens.values]).lengths.tolist()
 
 
 @dataclass(frozen=True)
 class Documents:
-    """The tokens of a network's input, whose numbers are places in `spellings`."""
+    """A network's input. A token is the place of its word in `spellings`.
+
+    In a *bag*, one token stands for all of a word's occurrences in a document, and only bags have the last two fields.
+    """
 
     tokens: Lists
     spellings: Spellings
-    traits: np.ndarray | None = None  # as in `Batch`
+    token_features: np.ndarray | None = None  # [features, tokens]: what the token's score bias is made of
+    first_places: np.ndarray | None = None  # [tokens]: where in its text the word comes first
 
     @classmethod
     def of(cls, texts: Texts, vocabulary: Vocabulary, settings: Settings) -> "Documents":
+        """For training, which keeps every occurrence unless the settings damp repeats."""
+        if settings.damp_repeats:
+            return cls.bags(texts, vocabulary, settings)
+        return cls(texts.tokens, vocabulary.spell(texts.words))
+
+    @classmethod
+    def bags(cls, texts: Texts, vocabulary: Vocabulary, settings: Settings) -> "Documents":
+        """Without a word prior there is one feature, ln c, which as a score bias equals c copies of the token."""
         spellings = vocabulary.spell(texts.words)
-        if not settings.damp_repeats:
-            return cls(texts.tokens, spellings)
         tokens, counts, places = texts.bags
-        if not settings.word_prior:  # as if a word came a whole number of times
-            copies = np.rint(1 + np.log(counts)) + (places < settings.leading_words)
-            return cls(tokens, spellings, np.log(copies, dtype=np.float32)[None])
-        if not spellings.known.all():  # their vectors are zero, so they would only cost time
+        if not settings.word_prior:
+            damped = np.rint(1 + np.log(counts)) + (places < settings.leading_words)
+            copies = damped if settings.damp_repeats else counts
+            return cls(tokens, spellings, np.log(copies, dtype=np.float32)[None], places)
+        if not spellings.known.all():  # An unknown word's vector is zero, so it would only cost time.
             known = spellings.known[tokens.values]
             tokens, counts, places = tokens.where(known), counts[known], places[known]
-        traits = np.empty((len(TRAITS), len(counts)), np.float32)
-        np.log1p(np.log(counts, dtype=np.float32), out=traits[0])
-        traits[1] = np.log(vocabulary.rarity_of_row[spellings.own])[tokens.values]
-        np.log1p(places.astype(np.float32) / OPENING, out=traits[2])
-        traits[3] = places < TITLE
-        return cls(tokens, spellings, traits)
+        features = np.empty((len(TOKEN_FEATURES), len(counts)), np.float32)
+        np.log1p(np.log(counts, dtype=np.float32), out=features[0])
+        features[1] = vocabulary.log_idf[spellings.own][tokens.values]
+        np.log1p(places.astype(np.float32) / OPENING, out=features[2])
+        features[3] = places < TITLE
+        return cls(tokens, spellings, features, places)
 
     def __len__(self) -> int:
         return len(self.tokens)
-
-    def batch(self, chosen: np.ndarray) -> Batch:
-        places, offsets = places_of(self.tokens.offsets, chosen)
-        tokens, numbers = self.tokens.values[places], np.zeros(len(self.spellings.known), bool)
-        numbers[tokens] = True
-        words, numbers = np.flatnonzero(numbers), np.empty(len(numbers), np.int64)
-        numbers[words] = np.arange(len(words))
-        parts, starts = places_of(self.spellings.starts, words)
-        arrays = offsets, numbers[tokens], starts, self.spellings.rows[parts], self.spellings.weights[parts]
-        longest = int((offsets[1:] - offsets[:-1]).max(initial=0))
-        traits = None if self.traits is None else torch.from_numpy(self.traits.take(places, 1))
-        return Batch._make([*map(torch.from_numpy, arrays), longest, traits])

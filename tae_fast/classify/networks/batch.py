@@ -2,13 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
+from tae_fast.classify.data.documents import Documents
+from tae_fast.classify.data.lists import places_of
 from tae_fast.classify.networks.rows import RowGradient, deliver, sent, weighted_sums
-
-TRAITS = "count", "rarity", "place", "title"  # what a word's learned prior follows, in the order of its weights
 
 
 class Batch(NamedTuple):
@@ -26,6 +27,21 @@ class Batch(NamedTuple):
     # Only in bags of words, where one token stands for all of a word's occurrences in a document: what decides the
     # token's weight before any topic looks at it, such as their count. [traits, T].
     traits: Tensor | None = None
+
+    @classmethod
+    def of(cls, documents: Documents, chosen: np.ndarray) -> "Batch":
+        """The `chosen` documents, with their words numbered anew."""
+        spellings, features = documents.spellings, documents.token_features
+        places, offsets = places_of(documents.tokens.offsets, chosen)
+        tokens, used = documents.tokens.values[places], np.zeros(len(spellings.known), bool)
+        used[tokens] = True
+        words, numbers = np.flatnonzero(used), np.empty(len(used), np.int64)
+        numbers[words] = np.arange(len(words))
+        terms, starts = places_of(spellings.starts, words)
+        arrays = offsets, numbers[tokens], starts, spellings.rows[terms], spellings.weights[terms]
+        longest = int(np.diff(offsets).max(initial=0))
+        chosen_features = None if features is None else torch.from_numpy(features.take(places, 1))
+        return cls._make([*map(torch.from_numpy, arrays), longest, chosen_features])
 
     def rectangle(self) -> tuple[Tensor, Tensor]:
         """Each place's word, and whether it is real: two of [B, L], where L is at least 1. Padding has word 0."""

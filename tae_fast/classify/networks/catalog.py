@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from tae_fast.classify.data.documents import TOKEN_FEATURES
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.networks import baselines, models
-from tae_fast.classify.networks.batch import TRAITS
 from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.settings import Settings
 
@@ -37,7 +37,9 @@ def build(settings: Settings, num_tokens: int, num_labels: int, backend: str = "
     """A new network. Its word vectors are zeros, for a recipe or a model folder to fill."""
     network, keywords = NETWORKS[settings.model], keywords_of(settings, backend)
     if network is models.VanillaTAE:
-        keywords.update(token_dropout=0.0 if settings.word_dropout else 0.2, traits=len(TRAITS) * settings.word_prior)
+        keywords.update(
+            token_dropout=0.0 if settings.word_dropout else 0.2, traits=len(TOKEN_FEATURES) * settings.word_prior
+        )
     if network is baselines.AttentionXML:
         keywords.update(own_outputs=settings.own_outputs)
     if network in (models.TAEBertXML, baselines.BertXML):

@@ -15,16 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
-from torch.utils.weak import WeakIdKeyDictionary
 
-from tae_fast.classify import native
 from tae_fast.classify.networks.rows import RowGradient, deliver, sent
 from tae_fast.products import multiplies_bfloat16, prefer_huge_pages, product
 
 CACHED_LOGITS = 1 << 19  # in a block that a CPU passes over several times
 MOST_LOGITS = 1 << 22  # in any other block
 STRETCH = 32  # labels that share a maximum, in the search for the highest
-SEARCHED_DOCUMENTS, SEARCHED_DEPTH, SEARCHED_WEIGHTS = 4, 64, 1 << 16  # the most, the most and the fewest
 
 
 class Shortlist(NamedTuple):
@@ -165,22 +162,6 @@ def _candidates(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, rows.gather(1, chosen)
 
 
-class _Rounded(NamedTuple):
-    """A weight in 8 bits: each row over its step."""
-
-    weight: Tensor
-    steps: Tensor
-    stamp: tuple[Any, ...]  # of the weight when it was rounded
-
-
-_ROUNDED = WeakIdKeyDictionary()  # by the weight's storage, so that an entry ends with it and no copy inherits one
-
-
-def _stamp(weight: Tensor) -> tuple[Any, ...]:
-    """Differs after each change that autograd would notice."""
-    return weight.data_ptr(), weight.shape, None if weight.is_inference() else weight._version
-
-
 class LabelHead(nn.Linear):
     """A linear layer from features to a logit for each label."""
 
@@ -207,36 +188,9 @@ class LabelHead(nn.Linear):
                 return _SampledLoss.apply(self._grouped(features), self.weight, self.bias, targets, scale, floor)
             return _ExactLoss.apply(self._grouped(features), self.weight, self.bias, targets, scale)
 
-    def _searchable(self) -> bool:
-        """Whether the C++ search, which trusts its addresses, can read this head."""
-        weight, bias = self.weight, self.bias
-        fits = weight.numel() >= SEARCHED_WEIGHTS and weight.shape == (*bias.shape, self.in_features)
-        return fits and all(native.takes(each) and each.is_contiguous() for each in (weight, bias))
-
-    def _rounded(self) -> _Rounded | None:
-        """What `prepare_search` kept, unless the weight has changed since."""
-        kept = _ROUNDED.get(self.weight.untyped_storage()) if self._searchable() else None
-        return kept if kept and kept.stamp == _stamp(self.weight) else None
-
-    @torch.no_grad()
-    def prepare_search(self) -> None:
-        """Keeps the weight in 8 bits too, by which `top` answers a few documents faster until it changes."""
-        if not self._rounded() and self._searchable():
-            steps = torch.maximum(self.weight.amax(1), -self.weight.amin(1)).clamp_(min=1e-30) / 127
-            prefer_huge_pages(rounded := torch.empty(self.weight.shape, dtype=torch.int8))
-            for rows, weight, step in zip(*(each.split(4096) for each in (rounded, self.weight, steps)), strict=True):
-                rows.copy_((weight / step[:, None]).round_())
-            _ROUNDED[self.weight.untyped_storage()] = _Rounded(rounded, steps, _stamp(self.weight))
-
     def top(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The k highest logits, falling, and their labels: two of [B, k]. Call it without gradients."""
         features, weight, bias = self._grouped(features), self.weight, self.bias
-        few = 0 < len(features) <= SEARCHED_DOCUMENTS and 0 < k <= min(SEARCHED_DEPTH, len(bias))
-        if few and (rounded := self._rounded()):
-            sizes = {"labels": len(bias), "width": self.in_features, "groups": self.groups, "k": k}
-            tables = {"weight": weight, "bias": bias, "rounded": rounded.weight, "steps": rounded.steps}
-            found = [native.search(features=each, **tables, **sizes) for each in features]
-            return torch.tensor([logits for logits, _ in found]), torch.tensor([labels for _, labels in found])
         values, labels = [], []
         for block, logits in _blocks(features, weight, bias, MOST_LOGITS):
             highest, rows = _candidates(logits, k)

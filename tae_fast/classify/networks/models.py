@@ -17,10 +17,10 @@ from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.networks.head import LabelHead
 from tae_fast.classify.networks.network import Normalize, WordNetwork
 from tae_fast.classify.networks.rows import sent
+from tae_fast.classify.scoring.vanilla import normalization_epsilon
 from tae_fast.module import TAE
 
 Call = tuple[Tensor, dict[str, Any]]  # a TAE's states, and the keywords that give their layout
-KNEE = 1 / 150  # of `Normalize`, for one topic's vector
 
 
 class Reasons(NamedTuple):
@@ -58,8 +58,7 @@ class TAEClassifier(WordNetwork):
         groups = topics if self.reads_topics else 1
         for encoder in encoders if self.reads_topics else ():
             encoder.gate_down.requires_grad = encoder.gate_up.requires_grad = False
-        # TAE's output is a sum over the topics, through a gate that starts half open, so its knee grows with them.
-        knee = KNEE if self.reads_topics else KNEE * topics / 2
+        knee = normalization_epsilon(head, topics)
         self.normalize = Normalize((groups, width) if groups > 1 else width, knee) if normalize else nn.Identity()
         self.dropout = Dropout(dropout)
         self.output = LabelHead(width, num_labels, groups)

@@ -1,60 +1,31 @@
-"""The model folder, a stored format that every later release must open: its description, and reading it.
+"""The model folder's format, which every later release must open: what it says of a model, and the checks on that.
 
-A manifest is a JSON file that describes a model and names its tensor files. Those are named for their content and never
-change. docs/files.md lists the keys.
+A *manifest* is a JSON file that describes a model and names its tensor files. Those are named for their content and
+never change. docs/files.md lists the keys.
 """
 
 import hashlib
-import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import safetensors.torch
-import torch
-from torch import Tensor
+import numpy as np
 
-from tae_fast.classify.errors import InputError, is_out_of_memory
-from tae_fast.classify.options import COUNT, NUMBER, POSITIVE, PROBABILITY, WHOLE
+from tae_fast.classify.data.vocabulary import NGRAM_LENGTH, Vocabulary
+from tae_fast.classify.options import AMOUNT, COUNT, NUMBER, PROBABILITY, WHOLE
 from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import Settings
-from tae_fast.products import prefer_huge_pages
+from tae_fast.classify.storage.migrations import Manifest
 
 FORMAT = "tae_fast.classify"
 VERSION = 4
 MANIFEST = "model.json"
-NEXT = "next.json"  # the manifest of a run that is not yet the folder's model
+NEXT = "next.json"  # This is the manifest of a run that is not yet the folder's model.
 TENSORS = re.compile(r"(weights|resume)-[0-9a-f]{16}\.safetensors")
-
-
-def _from_version_3(old: dict[str, Any]) -> dict[str, Any]:
-    """A run with a "rehearsal" added documents to another model. It predicts as any other, but cannot be resumed."""
-    run = dict(old.get("run", {}))
-    rehearsal = run.pop("rehearsal", None)
-    settings = dict(old.get("settings", {}))
-    if (words := settings.get("words", "standard")) != "version-1":  # The model keeps its own word rules.
-        settings["words"] = f"version-3-{words}"
-    # Version 3 chose its thresholds for precisions by an unsound bound, so they are withdrawn.
-    return {"run": run, "settings": settings, "precisions": [], "resume": None if rehearsal else old.get("resume")}
-
-
-# For each old version, what makes its manifest one of the next. New settings need nothing: their defaults are the old.
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
-    1: lambda old: {"settings": {**old["settings"], "words": "version-1"}, "threshold": None, "runs": []},
-    2: lambda old: {
-        "calibration": list(Calibration.curve),
-        "precisions": [],
-        "rarities": [],
-        "label_rule": None,
-    },
-    3: _from_version_3,
-}
-
-Manifest = dict[str, Any]
-Built = TypeVar("Built")
+LARGEST = 1e4  # No slope, shift or inverse document frequency comes near this, and larger ones could overflow.
 
 
 @dataclass
@@ -85,12 +56,17 @@ class Description(NamedTuple):
     run: Run
     calibration: Calibration
     label_counts: dict[str, int]  # in the order of the network's outputs: the training documents that have the label
-    documents: int
-    label_rule: str | None
+    documents: int  # how many it has learned from
+    label_rule: str | None  # how the training file's cells were split into labels
     words: list[str]
-    runs: list[str]
-    rarities: list[float]
-    encoder: dict[str, Any] | None
+    ngrams: list[str]
+    idf: list[float]  # each word's inverse document frequency, if the network has a word prior
+    encoder: dict[str, Any] | None  # a pretrained encoder's configuration and tokenizer
+    label_names: dict[str, list[str]]  # the names that training was given, by label
+
+    def vocabulary(self) -> Vocabulary:
+        """How the model reads, unless it has a pretrained encoder."""
+        return Vocabulary(self.words, self.ngrams, self.settings.words, self.settings.max_length, self.idf)
 
 
 def to_manifest(model: Description, weights: str, resume: str | None) -> Manifest:
@@ -108,49 +84,110 @@ def to_manifest(model: Description, weights: str, resume: str | None) -> Manifes
         "label_rule": model.label_rule,
         "labels": list(model.label_counts),
         "label_counts": list(model.label_counts.values()),
+        "label_names": model.label_names,
         "words": model.words,
-        "runs": model.runs,
-        "rarities": model.rarities,
+        "runs": model.ngrams,
+        "rarities": model.idf,
         **({"encoder": model.encoder} if model.encoder else {}),
     }
 
 
-def names(manifest: Manifest, key: str) -> list[str]:
+def _require(holds: object, key: str, expected: str) -> None:
+    if not holds:
+        raise ValueError(f"{key!r} must be {expected}")
+
+
+def _are_text(values: Iterable[Any]) -> bool:
+    """Whether all are strings, and none holds half of a character, which could not be written."""
+    try:
+        "".join(values).encode()
+    except (TypeError, UnicodeEncodeError):
+        return False
+    return True
+
+
+def distinct_strings(manifest: Manifest, key: str) -> list[str]:
     values = manifest[key]
-    if not isinstance(values, list) or not set(map(type, values)) <= {str} or len(set(values)) < len(values):
-        raise ValueError(f"{key!r} must be a list of different strings")
+    fits = isinstance(values, list) and _are_text(values) and len(set(values)) == len(values)
+    _require(fits, key, "a list of different strings")
     return values
 
 
-def from_manifest(manifest: Manifest) -> Description:
-    """Call it under `blaming`."""
-    run, threshold, counts = Run(**manifest["run"]), manifest["threshold"], manifest["label_counts"]
-    for epoch in run.history:
-        for key in "steps", "loss", "P@5", "nDCG@5":
-            NUMBER.check(key, epoch[key])
-    for count in {*counts}:
-        WHOLE.check("label_counts", count)
-    low, high, shift = manifest["calibration"]
-    calibration = Calibration(
-        (POSITIVE.check("calibration", low), POSITIVE.check("calibration", high), NUMBER.check("calibration", shift)),
-        None if threshold is None else PROBABILITY.check("threshold", threshold),
-        tuple(
-            (PROBABILITY.check("precisions", a), PROBABILITY.check("precisions", b)) for a, b in manifest["precisions"]
-        ),
+def _numbers(manifest: Manifest, key: str, count: int, lowest: float, highest: float, *types: type) -> list[Any]:
+    values = manifest[key]
+    fits = isinstance(values, list) and len(values) == count and set(map(type, values)) <= {*types}
+    array = np.array(values if fits else [], float)
+    _require(
+        fits and ((lowest <= array) & (array <= highest)).all(), key, f"{count:,} numbers from {lowest} to {highest}"
     )
-    if not isinstance(manifest["label_rule"], str | None):
-        raise ValueError("'label_rule' must be a string")
+    return values
+
+
+def _settings(manifest: Manifest) -> Settings:
+    stored = manifest["settings"]
+    missing = [each.name for each in fields(Settings) if each.name not in stored]
+    _require(not missing, "settings", f"complete, and lacks {', '.join(missing)}")
+    settings = Settings.from_stored(stored)
+    _require(settings.damp_repeats or not settings.word_prior, "damp_repeats", "true with a word prior")
+    _require(not (settings.damp_repeats and settings.reads_order), "damp_repeats", "false for this network")
+    _require(isinstance(manifest.get("encoder"), dict) == bool(settings.encoder), "encoder", "as the settings say")
+    return settings
+
+
+def _run(manifest: Manifest) -> Run:
+    run = Run(**manifest["run"])
+    _require(
+        _are_text([run.corpus, *(each for each in (run.vectors, run.validation) if each is not None)]), "run", "digests"
+    )
+    WHOLE.check("words_with_vectors", run.words_with_vectors)
+    AMOUNT.check("margin", run.margin)
+    _require(isinstance(run.history, list) and run.history, "history", "a list of epochs")
+    for epoch in run.history:
+        for key in {"steps", "loss", "P@5", "nDCG@5", *epoch}:
+            NUMBER.check(key, epoch[key])
+    return run
+
+
+def _calibration(manifest: Manifest) -> Calibration:
+    low, high, shift = _numbers(manifest, "calibration", 3, -LARGEST, LARGEST, int, float)
+    _require(low > 0 and high > 0, "calibration", "two slopes above 0 and a shift")
+    threshold, pairs = manifest["threshold"], manifest["precisions"]
+    _require(isinstance(pairs, list), "precisions", "a list of pairs")
+    precisions = [(PROBABILITY.check("precisions", a), PROBABILITY.check("precisions", b)) for a, b in pairs]
+    _require(precisions == sorted(precisions), "precisions", "in rising order")
+    threshold = None if threshold is None else PROBABILITY.check("threshold", threshold)
+    return Calibration((low, high, shift), threshold, tuple(precisions))
+
+
+def _label_names(manifest: Manifest, labels: Iterable[str]) -> dict[str, list[str]]:
+    names = manifest["label_names"]
+    fits = isinstance(names, dict) and not names.keys() - labels and set(map(type, names.values())) <= {list}
+    fits = fits and all(names.values()) and _are_text(chain.from_iterable(names.values()))
+    _require(fits, "label_names", "a list of names for some of the labels")
+    return names
+
+
+def from_manifest(manifest: Manifest) -> Description:
+    """Checks every field. Call it under `reading.blaming`, which names the file in the error."""
+    settings, documents = _settings(manifest), COUNT.check("documents", manifest["documents"])
+    labels, words, ngrams = (distinct_strings(manifest, key) for key in ("labels", "words", "runs"))
+    _require(labels and all(labels), "labels", "at least one, and none of them empty")
+    _require(set(map(len, ngrams)) <= {NGRAM_LENGTH}, "runs", f"strings of {NGRAM_LENGTH} characters")
+    _require(isinstance(manifest["label_rule"], str | None), "label_rule", "a string")
+    resume = manifest["resume"]
+    _require(resume is None or (isinstance(resume, str) and TENSORS.fullmatch(resume)), "resume", "a tensor file")
     return Description(
-        Settings.from_stored(manifest["settings"]),
-        run,
-        calibration,
-        dict(zip(names(manifest, "labels"), counts, strict=True)),
-        COUNT.check("documents", manifest["documents"]),
-        manifest["label_rule"],
-        names(manifest, "words"),
-        names(manifest, "runs"),
-        manifest["rarities"],
-        manifest.get("encoder"),
+        settings=settings,
+        run=_run(manifest),
+        calibration=_calibration(manifest),
+        label_counts=dict(zip(labels, _numbers(manifest, "label_counts", len(labels), 0, documents, int), strict=True)),
+        documents=documents,
+        label_rule=manifest["label_rule"],
+        words=words,
+        ngrams=ngrams,
+        idf=_numbers(manifest, "rarities", len(words) * settings.word_prior, 1 / LARGEST, LARGEST, int, float),
+        encoder=manifest.get("encoder"),
+        label_names=_label_names(manifest, labels),
     )
 
 
@@ -160,60 +197,3 @@ def tensor_name(kind: str, path: Path) -> str:
         while chunk := stream.read(1 << 20):
             digest.update(chunk)
     return f"{kind}-{digest.hexdigest()[:16]}.safetensors"
-
-
-@contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """What goes wrong in this block is the fault of the manifest at `path`."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
-        if is_out_of_memory(error) or (isinstance(error, InputError) and str(path.parent) in str(error)):
-            raise
-        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        raise InputError(f"{path} is damaged or does not fit its weights ({' '.join(cause.split())})") from error
-
-
-def read_manifest(path: Path) -> Manifest:
-    """In the form of the current version."""
-    if not path.is_file():
-        raise InputError(f"{path.parent} is not a model folder: it has no {path.name}")
-    try:
-        manifest = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error})") from error
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise InputError(f"{path} does not describe a tae_fast model")
-    if (version := manifest.get("version")) not in (*MIGRATIONS, VERSION):
-        raise InputError(f"{path} has version {version}, and this tae_fast reads 1 to {VERSION}; upgrade it")
-    with blaming(path):
-        for old in range(version, VERSION):
-            manifest |= MIGRATIONS[old](manifest)
-    return manifest
-
-
-def read_tensors(folder: Path, manifest: Manifest, kind: str) -> dict[str, Tensor]:
-    """`kind` is "weights" or "resume". They are copied, so that nothing depends on the file from here on."""
-    if not TENSORS.fullmatch(manifest[kind]):
-        raise ValueError(f"{manifest[kind]!r} is not the name of a tensor file")
-    path = folder / manifest[kind]
-    if tensor_name(kind, path) != path.name:
-        raise InputError(f"{path} is damaged: its content does not match the checksum in its name")
-    tensors = safetensors.torch.load_file(path)
-    for name, mapped in tensors.items():
-        prefer_huge_pages(own := torch.empty_like(mapped, dtype=torch.float32 if mapped.dtype == torch.half else None))
-        tensors[name] = own.copy_(mapped)
-    return tensors
-
-
-def read(folder: Path, build: Callable[[Description, dict[str, Tensor]], Built]) -> Built:
-    """What `build` makes of the folder's model and its weights. Safe while a run saves into the folder."""
-    path = folder / MANIFEST
-    while True:
-        manifest = read_manifest(path)
-        try:
-            with blaming(path):
-                return build(from_manifest(manifest), read_tensors(folder, manifest, "weights"))
-        except (FileNotFoundError, InputError):
-            if read_manifest(path).get("weights") == manifest.get("weights"):  # or else a newer save removed the file
-                raise

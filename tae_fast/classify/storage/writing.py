@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-from torch import Tensor
+import numpy as np
+import safetensors.numpy
 
 from tae_fast.classify.errors import InputError, SettingError
 from tae_fast.classify.storage import disk, plot
@@ -25,11 +25,11 @@ from tae_fast.classify.storage.format import (
     TENSORS,
     VERSION,
     Description,
-    Manifest,
-    read_manifest,
     tensor_name,
     to_manifest,
 )
+from tae_fast.classify.storage.migrations import Manifest
+from tae_fast.classify.storage.reading import read_manifest
 
 PLOT = "convergence.png"
 LOCK = ".tae-fast.lock"
@@ -44,14 +44,6 @@ def latest(path: Path) -> Path | None:
 
 def _manifests(path: Path) -> list[Manifest]:
     return [read_manifest(path / name) for name in (MANIFEST, NEXT) if (path / name).exists()]
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    """In float16 if that loses nothing."""
-    tensor = tensor.detach().cpu().contiguous()
-    if tensor.dim() != 2 or not tensor.is_floating_point():
-        return tensor
-    return tensor.half() if all(part.half().float().equal(part) for part in tensor.split(1024)) else tensor
 
 
 class Writer:
@@ -86,13 +78,13 @@ class Writer:
         self._record({"format": FORMAT, "version": VERSION, "plan": plan}, publish=False)
         (self.path / FAILED).unlink(missing_ok=True)
 
-    def add(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
+    def add(self, kind: str, tensors: Mapping[str, np.ndarray]) -> None:
         """Writes the "weights" or the "resume" file that the next manifest is to name."""
         partial = self.path / PARTIAL / kind
         partial.touch()
         mode = partial.stat().st_mode  # safetensors makes its files private, whatever the umask
         try:
-            safetensors.torch.save_file({name: _compact(tensor) for name, tensor in tensors.items()}, partial)
+            safetensors.numpy.save_file(dict(tensors), partial)
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write to {self.path}: {error}") from error
         partial.chmod(mode)
@@ -150,7 +142,7 @@ def claim(path: Path, may_replace: bool, remedies: tuple[str, ...] = ("resume", 
             shutil.rmtree(path / PARTIAL, ignore_errors=True)
 
 
-def save(path: Path, model: Description, weights: Mapping[str, Tensor], overwrite: bool) -> None:
+def save(path: Path, model: Description, weights: Mapping[str, np.ndarray], overwrite: bool) -> None:
     """A finished model, with nothing to resume from."""
     with claim(path, overwrite, ("overwrite",)) as writer:
         if not latest(path):  # so that a kill leaves no tensor file without a manifest

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tae_fast.classify.classifier import Classifier
-from tae_fast.classify.data.parts import Part
 from tae_fast.classify.networks.head import LabelHead
 from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.training.curves import fit_curve, fit_temperature
@@ -17,44 +16,49 @@ from tae_fast.classify.training.thresholds import tune
 DEPTH = 8  # A drift of the logits is measured on so many of each text's highest.
 
 
-@torch.no_grad()
-def _highest(classifier: Classifier, parts: list[Part], depth: int) -> list[tuple[Part, Tensor, Tensor]]:
-    """Each part that has a known word, with its highest logits and their columns."""
-    depth = min(depth, len(classifier.label_counts))
-    found = ((part, *classifier.network.top(part.batch, depth)) for part in parts if part.batch)
-    return [(part, logits.cpu(), columns.cpu()) for part, logits, columns in found]
+def top_scores(classifier: Classifier, texts: list[str], depth: int) -> list[np.ndarray]:
+    """The `depth` highest scores and their columns, both [texts, depth]."""
+    found = (classifier.ranker.top_scores(chunk, depth) for chunk in classifier.ranker.chunks(texts))
+    return [np.concatenate(parts) for parts in zip(*found, strict=True)]
 
 
-def calibrate(classifier: Classifier, parts: list[Part], truth: list[list[str]]) -> Calibration:
+def top_logits(classifier: Classifier, texts: list[str], depth: int) -> list[np.ndarray]:
+    """The `depth` highest logits and their columns, both [texts, depth], and each text's trust."""
+    found = (classifier.ranker.top_logits(chunk, depth) for chunk in classifier.ranker.chunks(texts))
+    return [np.concatenate(parts) for parts in zip(*found, strict=True)]
+
+
+def calibrate(classifier: Classifier, texts: list[str], truth: list[list[str]]) -> Calibration:
     """No document is taken to pass more than twice as many labels as any has, or 32."""
     depth = max(32, 2 * max(map(len, truth)))
 
-    def hits(places: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        rows = zip(places.tolist(), classifier.names[columns].tolist(), strict=True)
-        return np.array([[label in truth[place] for label in row] for place, row in rows], bool)
+    def hits(columns: np.ndarray) -> np.ndarray:
+        rows = zip(truth, classifier.ranker.labels[columns].tolist(), strict=True)
+        return np.array([[label in true for label in row] for true, row in rows], bool)
 
-    classifier.calibration = Calibration()
-    if classifier.settings.calibrate and (found := _highest(classifier, parts, depth)):
-        trusted = torch.cat([part.trust[:, 0] == 1 for part, _, _ in found])
-        logits = torch.cat([logits for _, logits, _ in found])
-        right = torch.from_numpy(np.concatenate([hits(part.places, columns.numpy()) for part, _, columns in found]))
+    curve = Calibration.curve
+    if classifier.settings.calibrate:
+        logits, columns, trust = top_logits(classifier, texts, depth)
         fit = fit_temperature if classifier.single_label else fit_curve
-        classifier.calibration = Calibration(fit(logits[trusted], right[trusted]))
-    scores, columns = classifier.rank(parts, len(truth), depth)
-    curve = classifier.calibration.curve
-    classifier.calibration = tune(curve, scores, hits(np.arange(len(truth)), columns), sum(map(len, truth)))
-    return classifier.calibration
+        curve = fit(torch.from_numpy(logits[trust == 1]), torch.from_numpy(hits(columns)[trust == 1]))
+    calibrated = replace(classifier, description=classifier.description._replace(calibration=Calibration(curve)))
+    scores, columns = top_scores(calibrated, texts, depth)
+    return tune(curve, scores, hits(columns), sum(map(len, truth)))
 
 
 @contextmanager
 def level_kept(classifier: Classifier, head: LabelHead, texts: list[str]) -> Iterator[None]:
     """More training moves the logits of all texts alike, which would outdate the calibration. No unseen text is left to
     fit it again, so `head`, the classifier's, is scaled and shifted until `texts` have their old mean and spread."""
-    parts = list(classifier.parts(texts))
-    before = [logits for _, logits, _ in _highest(classifier, parts, DEPTH)]
+
+    def level() -> np.ndarray:
+        logits, _, trust = top_logits(classifier, texts, DEPTH)
+        return logits[trust > 0]
+
+    old = level() if texts else np.empty(0)
     yield
-    if before:
-        old, new = torch.cat(before), torch.cat([logits for _, logits, _ in _highest(classifier, parts, DEPTH)])
-        scale = float(((old.std(correction=0) + 1e-3) / (new.std(correction=0) + 1e-3)).clamp(0.5, 2))
+    if old.size:
+        new = level()
+        scale = float(np.clip((old.std() + 1e-3) / (new.std() + 1e-3), 0.5, 2))
         head.weight.data.mul_(scale)
         head.bias.data.mul_(scale).add_(float(old.mean() - scale * new.mean()))

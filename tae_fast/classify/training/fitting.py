@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tae_fast.classify import devices
+from tae_fast.classify import devices, loading
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data import vectors as vector_files
 from tae_fast.classify.data.corpus import Corpus, as_corpus
@@ -22,7 +22,8 @@ from tae_fast.classify.networks import restoring
 from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import checked
 from tae_fast.classify.storage import format as storage
-from tae_fast.classify.storage import writing
+from tae_fast.classify.storage import reading, writing
+from tae_fast.classify.storage.migrations import Manifest
 from tae_fast.classify.storage.writing import Writer
 from tae_fast.classify.training.loop import Trainer
 from tae_fast.classify.training.progress import Say, to_standard_error
@@ -57,11 +58,11 @@ def _start(job: Job, writer: Writer | None) -> Trainer:
     return trainer
 
 
-def _planned(job: Job, plan: storage.Manifest, path: Path) -> Job:
+def _planned(job: Job, plan: Manifest, path: Path) -> Job:
     """For a run that stopped in its first epoch. Nothing is learned yet, so an option may still change."""
     if plan.get("validation") and not job.validation:
         raise SettingError(f"cannot resume {path.parent}: it began with {{}}; give that again", "validation")
-    with storage.blaming(path):
+    with reading.blaming(path):
         settings = {**checked(plan.get("settings", {})), **job.settings}
         vectors = job.vectors or (Path(plan["vectors"]) if plan.get("vectors") else None)
     return replace(job, settings=settings, vectors=vectors)
@@ -105,7 +106,7 @@ def _resume(job: Job, writer: Writer) -> Trainer:
         return _start(job, writer)
     if writer.replacing:
         job.say(f"the last run was to replace the model in {writer.path}; to resume that model instead, delete {path}")
-    manifest = storage.read_manifest(path)
+    manifest = reading.read_manifest(path)
     if "plan" in manifest:
         job.say("starting the first epoch again")
         return _start(_planned(job, manifest["plan"], path), writer)
@@ -113,9 +114,9 @@ def _resume(job: Job, writer: Writer) -> Trainer:
         raise InputError(f"{refusal}: it was saved from Python or made by --from, and has no optimizer's state")
     if not (writer.path / str(manifest["resume"])).exists():
         raise InputError(f"{refusal}: its file {manifest['resume']}, with the optimizer's state, is missing")
-    with storage.blaming(path):
+    with reading.blaming(path):
         stored = storage.from_manifest(manifest)
-        weights = storage.read_tensors(writer.path, manifest, "weights")
+        weights = restoring.to_tensors(reading.read_tensors(writer.path, manifest, "weights"))
         vocabulary, network = restoring.restore(stored, weights, job.backend)
     if stored.settings.words == f"version-3-{job.settings.get('words')}":  # The run keeps its release's word rules.
         job = replace(job, settings={**job.settings, "words": stored.settings.words})
@@ -124,9 +125,9 @@ def _resume(job: Job, writer: Writer) -> Trainer:
     settings = replace(settings, **{"patience": 0 if longer else settings.patience, **job.settings})
     description = stored._replace(settings=settings, calibration=Calibration())  # The finish calibrates again.
     network.to(job.device)
-    with storage.blaming(path):
+    with reading.blaming(path):
         trainer = Trainer(description, vocabulary, network, corpus, job.validation)
-        trainer.restore(storage.read_tensors(writer.path, manifest, "resume"))
+        trainer.restore(restoring.to_tensors(reading.read_tensors(writer.path, manifest, "resume")))
     job.say(f"resuming after epoch {len(stored.run.history)}")
     return trainer
 
@@ -147,14 +148,14 @@ def _announce(trainer: Trainer, say: Say) -> None:
         say(trainer.cuts.report(trainer.vocabulary))
 
 
-def _run(trainer: Trainer, writer: Writer | None, say: Say | None) -> Classifier:
+def _run(trainer: Trainer, writer: Writer | None, say: Say | None, backend: str) -> Classifier:
     run, tell = trainer.run, say or _silently
     interval, saved = sum(weight.nbytes for weight in trainer.model.parameters()) / SAVING_RATE, -float("inf")
     while not trainer.finished:
         epoch = trainer.epoch(say)
         if writer and not trainer.finished and time.monotonic() - saved >= interval:
-            writer.add("weights", trainer.model.state_dict() | trainer.best)
-            writer.add("resume", trainer.state())
+            writer.add("weights", restoring.to_arrays(trainer.model.state_dict() | trainer.best))
+            writer.add("resume", restoring.to_arrays(trainer.state()))
             writer.record(trainer.description)
             saved = time.monotonic()
         tell(
@@ -164,14 +165,17 @@ def _run(trainer: Trainer, writer: Writer | None, say: Say | None) -> Classifier
     if len(run.history) < trainer.settings.epochs:
         tell(f"stopped early, after {trainer.settings.patience} epochs without a better one")
     if writer:
-        writer.add("resume", trainer.state())
+        writer.add("resume", restoring.to_arrays(trainer.state()))
     trainer.finish(say)
+    weights = restoring.to_arrays(trainer.model.state_dict())
     if writer:
-        writer.add("weights", trainer.model.state_dict())
+        writer.add("weights", weights)
         writer.finish(trainer.description)
     learned = f", which then learned the {len(trainer.held_out):,} held-out documents" * trainer.learns_held_out
     tell(f"{f'{writer.path} holds' if writer else 'kept'} the model of epoch {run.best_epoch}{learned}")
-    return trainer.classifier()
+    if loading.needs_torch(trainer.settings, trainer.device, backend):
+        return trainer.classifier()
+    return loading.restore(trainer.description, weights, backend=backend)
 
 
 def _silently(message: str) -> None:
@@ -182,9 +186,9 @@ def _stored_labels(path: Path) -> tuple[list[str], str | None]:
     """The labels of a folder's last run, if it has saved any, and their rule. Resuming reads the corpus by them."""
     if not (latest := writing.latest(path)):
         return [], None
-    with storage.blaming(latest):
-        manifest = {"labels": [], **storage.read_manifest(latest)}
-        return storage.names(manifest, "labels"), manifest.get("label_rule")
+    with reading.blaming(latest):
+        manifest = {"labels": [], **reading.read_manifest(latest)}
+        return storage.distinct_strings(manifest, "labels"), manifest.get("label_rule")
 
 
 def train(
@@ -228,7 +232,7 @@ def train(
             for remark in corpus.remarks("training") + (checking.remarks("validation") if checking else []):
                 job.say(remark)
             _announce(trainer, job.say)
-            return _run(trainer, writer, say)
+            return _run(trainer, writer, say, backend)
         except KeyboardInterrupt as interrupt:
             raise (Resumable() if writer else interrupt) from None
         except Exception:

@@ -18,13 +18,15 @@ from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.errors import InputError, SettingError
 from tae_fast.classify.metrics import CUTOFFS, Propensity, measure
+from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.networks.pretrained import Memory, PretrainedTAE
+from tae_fast.classify.networks.scorer import NetworkScorer
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.storage.format import Description
 from tae_fast.classify.training import recipes
-from tae_fast.classify.training.calibrating import calibrate, level_kept
+from tae_fast.classify.training.calibrating import calibrate, level_kept, top_scores
 from tae_fast.classify.training.learner import Learner
 from tae_fast.classify.training.optimizers import RowAdagrad
 from tae_fast.classify.training.progress import Say, shown
@@ -92,7 +94,6 @@ class Trainer:
         self.validation = validation or Corpus(
             [corpus.texts[i] for i in held_out], [corpus.labels[i] for i in held_out]
         )
-        self.validation_parts = list(self.classifier().parts(self.validation.texts))
         if not self.run.history:
             self.run.margin = self.recipe.margin(len(self.validation.texts))
         self.probes = [corpus.texts[i] for i in self.training[:PROBES].tolist()] * settings.damp_repeats
@@ -109,9 +110,7 @@ class Trainer:
 
     def classifier(self) -> Classifier:
         """The model as a classifier. It shares the model's weights, and so follows further training."""
-        about = self.description
-        rest = about.label_counts, about.documents, about.run, about.label_rule, about.calibration
-        return Classifier(about.settings, self.vocabulary, self.model, *rest)
+        return Classifier(self.description, NetworkScorer(self.model, self.vocabulary, self.settings))
 
     @property
     def device(self) -> torch.device:
@@ -145,7 +144,7 @@ class Trainer:
         if floor and self.shortlists:
             targets = self.shortlists.draw(targets, len(mine))
         scale = self.recipe.loss_scale(pairs)
-        loss = self.learner.learn(self.documents.batch(mine), targets, scale, floor)
+        loss = self.learner.learn(Batch.of(self.documents, mine), targets, scale, floor)
         for optimizer in self.optimizers.each():
             optimizer.step()
         return loss / (scale * pairs)
@@ -185,9 +184,11 @@ class Trainer:
         if isinstance(network, PretrainedTAE) and network.backbone.frozen and network.memory is None:
             network.memory = self.model.memory = memory = Memory()  # type: ignore[assignment]
             order = self.training[self.documents.tokens.lengths[self.training].argsort(kind="stable")]
-            batches = (self.documents.batch(chosen) for chosen in np.split(order, range(size, len(order), size)))
-            total = self.steps_per_epoch + len(self.validation_parts)
-            for batch in shown(chain(batches, (part.batch for part in self.validation_parts)), "encoding", total, say):
+            batches = (Batch.of(self.documents, chosen) for chosen in np.split(order, range(size, len(order), size)))
+            scorer = NetworkScorer(self.model, self.vocabulary, self.settings)
+            validation, _ = scorer.read([self.vocabulary.split(text)[0] for text in self.validation.texts])
+            validating = [batch for _, batch in scorer.batches(validation)]
+            for batch in shown(chain(batches, validating), "encoding", self.steps_per_epoch + len(validating), say):
                 if batch and batch.longest and not memory.add(network, batch):
                     break
 
@@ -213,9 +214,9 @@ class Trainer:
 
     def validate(self) -> dict[str, float]:
         classifier, truth = self.classifier(), self.validation.labels
-        _, columns = classifier.rank(self.validation_parts, len(truth), max(CUTOFFS))
-        rankings = classifier.names[columns].tolist()
-        return measure(truth, rankings, Propensity(classifier.label_counts, classifier.documents))
+        _, columns = top_scores(classifier, self.validation.texts, max(CUTOFFS))
+        rankings = classifier.ranker.labels[columns].tolist()
+        return measure(truth, rankings, Propensity(classifier.label_counts, self.description.documents))
 
     def epoch(self, say: Say | None = None) -> dict[str, float]:
         """Trains and validates, and adds the result to the run's history."""
@@ -262,7 +263,7 @@ class Trainer:
             weight.copy_(self.best[name])
         self._remember_states(say)
         if self.learner.first:
-            calibration = calibrate(self.classifier(), self.validation_parts, self.validation.labels)
+            calibration = calibrate(self.classifier(), self.validation.texts, self.validation.labels)
             self.description = self.description._replace(calibration=calibration)
         if self.learns_held_out:
             with level_kept(self.classifier(), self.model.head, self.probes):

@@ -15,7 +15,7 @@ from tae_fast.classify.data import vectors
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.data.documents import Texts
 from tae_fast.classify.data.lists import Lists
-from tae_fast.classify.data.vocabulary import Vocabulary, count_runs
+from tae_fast.classify.data.vocabulary import Vocabulary, count_ngrams
 from tae_fast.classify.errors import InputError, SettingError
 from tae_fast.classify.networks.catalog import build
 from tae_fast.classify.scoring.calibration import Calibration
@@ -99,7 +99,7 @@ def start(
         raise InputError("the training texts hold no word")
 
     words, (labels, names) = count_words(texts), Lists.number(corpus.labels)
-    runs = cache(lambda: count_runs(words))
+    runs = cache(lambda: count_ngrams(words))
     counts = recipes.Counts(
         size, len(names), len(texts.bags[1]) / size, words, runs, lambda: keyword_f1(texts.bags[0], labels)
     )
@@ -132,8 +132,9 @@ def start(
         documents=len(learned),
         label_rule=corpus.rule,
         words=vocabulary.words,
-        runs=vocabulary.runs,
-        rarities=vocabulary.rarities,
+        ngrams=vocabulary.ngrams,
+        idf=vocabulary.idf,
+        label_names={},
         encoder=encoders.describe(vocabulary, network) if settings.encoder else None,
     )
     with torch.no_grad():

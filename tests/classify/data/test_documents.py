@@ -7,8 +7,8 @@ import pytest
 from tae_fast.classify.data import lists as module
 from tae_fast.classify.data.documents import Cuts, Documents, Texts
 from tae_fast.classify.data.lists import Lists
-from tae_fast.classify.data.parts import TOKENS_AT_ONCE, in_parts
 from tae_fast.classify.data.vocabulary import Vocabulary
+from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.settings import Settings
 
 
@@ -43,21 +43,21 @@ def test_a_bag_has_each_value_with_its_count_and_first_place(at_once, monkeypatc
 def test_repeats_are_damped_and_leading_words_count_again(leading, copies):
     bags = read(["a b" + " c" * 20, "", "c a a"], Vocabulary(list("abc")), damp_repeats=True, leading_words=leading)
     assert unpacked(bags.tokens) == [[0, 1, 2], [], [0, 2]]
-    assert np.exp(bags.traits[0]) == pytest.approx(copies)
+    assert np.exp(bags.token_features[0]) == pytest.approx(copies)
 
 
-def test_a_word_s_traits_are_its_count_rarity_and_place():
-    vocabulary = Vocabulary(["rain", "fog"], ["rain", "ain "], rarities=[1.5, 4.0])
+def test_a_word_s_features_are_its_count_idf_and_place():
+    vocabulary = Vocabulary(["rain", "fog"], ["rain", "ain "], idf=[1.5, 4.0])
     bags = read(["zzz", "rain " + "zzz " * 63 + "fog rain brain rain"], vocabulary, damp_repeats=True, word_prior=True)
-    batch = bags.batch(np.array([1, 0]))
+    batch = Batch.of(bags, np.array([1, 0]))
     assert batch.offsets.tolist() == [0, 3, 3], "a word of which nothing is known is left out"
     rain, fog = [math.log(1 + math.log(3)), math.log(1.5), 0, 1], [0, math.log(4), math.log(1 + 64 / 32), 0]
-    brain = [0, math.log(4), math.log(1 + 66 / 32), 0]  # it has only runs of letters, and counts as the rarest
+    brain = [0, math.log(4), math.log(1 + 66 / 32), 0]  # it has only n-grams, and counts as the rarest
     assert batch.traits.T.numpy() == pytest.approx(np.array([rain, fog, brain]))
 
 
 def test_a_batch_holds_each_of_its_words_once():
-    batch = read(["x", "b a b", "a"], Vocabulary(["a", "b", "x"])).batch(np.array([2, 1]))
+    batch = Batch.of(read(["x", "b a b", "a"], Vocabulary(["a", "b", "x"])), np.array([2, 1]))
     assert (len(batch.rows), batch.offsets.tolist(), batch.longest) == (2, [0, 1, 4], 3)
     assert batch.rows[batch.word_of_token].tolist() == [2, 3, 2, 3]
 
@@ -67,9 +67,3 @@ def test_cuts_are_counted():
     texts = Texts.read(["a b c", "a b c d", "", "a " * 8], vocabulary)
     assert (texts.tokens.lengths.tolist(), texts.cuts) == ([3, 3, 0, 3], Cuts(texts=4, cut=2, words=12, unread=6))
     assert "first 3 words of a text: 2 of 4 texts are longer, and lose 50% of their 12" in texts.cuts.report(vocabulary)
-
-
-def test_a_huge_text_is_a_part_of_its_own():
-    vocabulary = Vocabulary(["a"])
-    texts = Texts.read(["a", "a " * (TOKENS_AT_ONCE + 1), "a a"], vocabulary)
-    assert [part.places.tolist() for part in in_parts(texts, vocabulary, Settings())] == [[0, 2], [1]]

@@ -1,21 +1,21 @@
 import numpy as np
 import pytest
 
-from tae_fast.classify.data.vocabulary import FIRST_WORD, UNKNOWN, Vocabulary, count_runs
+from tae_fast.classify.data.vocabulary import FIRST_WORD, UNKNOWN, Vocabulary, count_ngrams
 
 
 def spelled(vocabulary, words):
-    names = [None] * FIRST_WORD + [word.upper() for word in vocabulary.words] + vocabulary.runs
+    names = [None] * FIRST_WORD + [word.upper() for word in vocabulary.words] + vocabulary.ngrams
     starts, rows, weights, *_ = vocabulary.spell(words)
     parts = np.split(np.arange(len(rows)), starts[1:-1])
     return [{names[rows[place]]: weights[place] for place in part} for part in parts]
 
 
 def test_runs_are_counted_within_words_and_mark_their_ends():
-    assert count_runs({"rain": 2, "a": 5, "train": 1, "ü𝔞": 4}) == {
+    assert count_ngrams({"rain": 2, "a": 5, "train": 1, "ü𝔞": 4}) == {
         " rai": 2, "rain": 3, "ain ": 3, " tra": 1, "trai": 1, " ü𝔞 ": 4
     }  # fmt: skip
-    assert sum(count_runs({"x" * 100_000: 1}).values()) < 50
+    assert sum(count_ngrams({"x" * 100_000: 1}).values()) < 50
 
 
 def test_a_word_is_its_row_and_its_runs_and_a_stranger_is_nothing():

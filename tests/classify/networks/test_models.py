@@ -10,12 +10,12 @@ from torch.testing import assert_close
 from classify.paths import STORED
 from tae_fast import TAE
 from tae_fast.classify import VanillaTAE, freeze
-from tae_fast.classify.data.documents import Documents, Texts
+from tae_fast.classify.data.documents import TOKEN_FEATURES, Documents, Texts
 from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.networks.backbones import BiLSTM, Convolutions
 from tae_fast.classify.networks.baselines import max_pool
-from tae_fast.classify.networks.batch import TRAITS
+from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.networks.catalog import build
 from tae_fast.classify.networks.head import Targets
 from tae_fast.classify.networks.network import Normalize
@@ -42,9 +42,8 @@ def pad_batch(batch):
 
 def packed(batch):
     numbered, words = Lists.number([str(token) for token in document.tolist()] for document in batch)
-    return Documents(numbered, Vocabulary([str(token) for token in range(2, 20)]).spell(words)).batch(
-        np.arange(len(batch))
-    )
+    spellings = Vocabulary([str(token) for token in range(2, 20)]).spell(words)
+    return Batch.of(Documents(numbered, spellings), np.arange(len(batch)))
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -203,8 +202,8 @@ def test_in_the_topic_head_a_label_reads_its_own_topic(model, topics):
 
 
 def bag(text, **settings):
-    vocabulary = Vocabulary(list("abc"), rarities=[1.0, 2.0, 5.0])
-    return Documents.of(Texts.read([text], vocabulary), vocabulary, Settings(**settings)).batch(np.array([0]))
+    vocabulary = Vocabulary(list("abc"), idf=[1.0, 2.0, 5.0])
+    return Batch.of(Documents.of(Texts.read([text], vocabulary), vocabulary, Settings(**settings)), np.array([0]))
 
 
 def test_a_bag_without_a_learned_prior_is_its_words_repeated_as_release_0_2_did():
@@ -216,7 +215,7 @@ def test_the_learned_prior_weighs_a_bag_s_traits():
     settings = {"damp_repeats": True, "word_prior": True, "head": "topic", "topics": 5}
     network, batch = small("vanilla", **settings), bag("a a b" + " a" * 20 + " c", **settings)
     nn.init.normal_(network.prior)
-    assert batch.traits.shape == (len(TRAITS), 3)
+    assert batch.traits.shape == (len(TOKEN_FEATURES), 3)
     expected = attended(network.encoders[0], network.embedding.weight[2:5], network.prior @ batch.traits.double())[None]
     features, grad = network.features(batch), torch.randn_like(expected)
     assert_close(features, expected)

@@ -9,7 +9,7 @@ import torch
 from classify.paths import STORED, contents
 from tae_fast.classify import load
 from tae_fast.classify.storage import format as storage
-from tae_fast.classify.storage import writing
+from tae_fast.classify.storage import reading, writing
 from tae_fast.classify.training import fitting, loop
 from tae_fast.classify.training.loop import Trainer
 
@@ -156,7 +156,7 @@ def test_resuming_is_not_advised_before_the_run_is_on_record(train, tmp_path, mo
 
 @pytest.mark.parametrize("step", ["tensor_name", "load_file"])
 def test_load_follows_a_save_that_removes_the_weights_it_was_about_to_read(train, stored, monkeypatch, step):
-    owner = storage if step == "tensor_name" else storage.safetensors.torch
+    owner = reading if step == "tensor_name" else reading.safetensors.numpy
     original = getattr(owner, step)
 
     def after_a_save(*arguments):

@@ -185,9 +185,13 @@ def test_the_fast_recipe_follows_the_counts_and_yields_to_options():
     few, many = (start({"embedding_dim": 2}, corpus).classifier() for corpus in (small, large))
     assert few.settings.batch_size <= many.settings.batch_size and few.vocabulary.words == ["often", "twice", "once"]
     vocabulary = many.vocabulary
-    assert (vocabulary.words, " onc" in vocabulary.runs, "twic" in vocabulary.runs) == (["often", "twice"], False, True)
+    assert (vocabulary.words, " onc" in vocabulary.ngrams, "twic" in vocabulary.ngrams) == (
+        ["often", "twice"],
+        False,
+        True,
+    )
     given = start({"vocabulary_size": 1, "letter_runs": 0, "gate": "topic"}, small).classifier()
-    assert (given.vocabulary.words, given.vocabulary.runs, given.settings.gate) == (["often"], [], "topic")
+    assert (given.vocabulary.words, given.vocabulary.ngrams, given.settings.gate) == (["often"], [], "topic")
     assert given.settings.head == "summed", "no other has a gate"
 
 
@@ -253,4 +257,4 @@ def test_a_healthy_tiny_run_is_never_refused(texts, labels):
 def test_the_topic_head_learns(model):
     options = {"model": model, "head": "topic", "topics": 2, "embedding_dim": 32, "batch_size": 8, "epochs": 6}
     classifier = trained(FIVE, **options).classifier()
-    assert classifier.network.head.groups == 2 and classifier.evaluate_corpus(FIVE)["P@1"] == 1
+    assert classifier.scorer.network.head.groups == 2 and classifier.evaluate_corpus(FIVE)["P@1"] == 1

@@ -1,4 +1,4 @@
-"""Imports a compiled module, or says why there is none; and how dtypes and tensors are passed to one."""
+"""Imports one of the compiled modules, or says why there is none. This file needs no torch."""
 
 import ctypes
 import importlib
@@ -9,19 +9,18 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-import torch
-from torch import Tensor
+# setup.py writes this file. For each module that it could not build, it holds the cause and the cure.
+BUILD_LOG = Path(__file__).parent / "_build_log.json"
 
-from tae_fast.backends.interface import BackendUnavailable
 
-# Written by setup.py: for each module that it could not build, the cause and the cure.
-BUILD_LOG = Path(__file__).parent.parent / "_build_log.json"
+class BackendUnavailable(RuntimeError):
+    """A backend cannot run here. The message gives the cause and the cure."""
 
 
 @cache
 def load_extension(name: str) -> ModuleType:
     if name == "_cpu" and sys.platform == "linux":
-        # It links no OpenMP runtime. This name finds the one that torch has loaded, and makes its symbols visible.
+        # That module links no OpenMP runtime. This finds the one that torch has loaded, and makes its symbols visible.
         with suppress(OSError):
             ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
     try:
@@ -32,13 +31,3 @@ def load_extension(name: str) -> ModuleType:
         raise BackendUnavailable(f"tae_fast.{name} is not built. {reason}") from error
     except ImportError as error:
         raise BackendUnavailable(f"tae_fast.{name} does not load ({error}). Reinstall tae_fast here.") from error
-
-
-@cache
-def dtype_codes(module: ModuleType) -> dict[torch.dtype, int]:
-    """The codes of csrc/dtype.h, as this module was built with them."""
-    return {getattr(torch, name): code for code, name in enumerate(module.DTYPES)}
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()

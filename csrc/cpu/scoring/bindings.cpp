@@ -1,0 +1,231 @@
+// The module tae_fast._scoring, by which a trained Vanilla-TAE predicts. Only classify/scoring/native.py calls it: it
+// is given the weights' addresses and sizes, and trusts them.
+//
+// It is apart from tae_fast._cpu because that module runs on torch's OpenMP runtime, and this one must load without
+// torch. Its threads end with each call, so a process may fork at any time between calls.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <future>
+
+#include "../../named.h"
+#include "../processor.h"
+#include "search.h"
+#include "words.h"
+
+namespace py = pybind11;
+
+namespace tae {
+namespace {
+
+constexpr Index texts_at_once = 4;      // This many texts share one pass over the rounded head.
+constexpr Index texts_per_thread = 16;  // Fewer texts would not repay starting a thread.
+
+// What this processor can run, from the slowest to the fastest.
+std::vector<std::pair<std::string, const ScoringKernels*>> runnable() {
+#if defined(__x86_64__)
+  std::vector<std::pair<std::string, const ScoringKernels*>> found{{"baseline", &baseline::scoring_kernels}};
+  if (has_avx2()) found.emplace_back("avx2", &avx2::scoring_kernels);
+  if (has_avx512()) found.emplace_back("avx512", &avx512::scoring_kernels);
+  return found;
+#elif defined(__aarch64__)
+  return {{"neon", &neon::scoring_kernels}};
+#else
+  return {{"baseline", &baseline::scoring_kernels}};
+#endif
+}
+
+const ScoringKernels& kernels_for(const std::string& name) {
+  for (const auto& [known, kernels] : runnable())
+    if (known == name) return *kernels;
+  throw py::value_error("this processor cannot run the instruction set " + name);
+}
+
+// The views point into the strings, so the caller must leave the list alone during the call.
+Text view_of(const py::list& words) {
+  Text text;
+  text.reserve(words.size());
+  for (const py::handle word : words) {
+    Py_ssize_t size;
+    const char* bytes = PyUnicode_AsUTF8AndSize(word.ptr(), &size);
+    if (!bytes) throw py::error_already_set();
+    text.emplace_back(bytes, size);
+  }
+  return text;
+}
+
+std::vector<Text> views_of(const py::list& texts) {
+  std::vector<Text> views;
+  for (const py::handle words : texts) views.push_back(view_of(words.cast<py::list>()));
+  return views;
+}
+
+// One thread's scratch.
+struct Workspace {
+  Bag bag;
+  Buffer<float> pooling, features, bounds;
+  Buffer<std::int8_t> codes;
+  Buffer<FeatureScales> scales;
+};
+
+// Calls body(first, count, workspace) on each few texts, without Python's lock. No result depends on the thread.
+template <class Body>
+void for_texts(Index texts, Index threads, const Body& body) {
+  const py::gil_scoped_release unlocked;
+  std::atomic<Index> next{0};
+  const auto work = [&] {
+    Workspace workspace;
+    for (Index first; (first = next.fetch_add(texts_at_once)) < texts;)
+      body(first, std::min(texts_at_once, texts - first), workspace);
+  };
+  std::vector<std::future<void>> helpers;
+  for (Index thread = 1; thread < std::min(threads, texts / texts_per_thread); ++thread)
+    helpers.push_back(std::async(work));
+  work();
+  for (auto& helper : helpers) helper.get();
+}
+
+class Model {
+  const ScoringKernels& kernels;
+  const Network network;
+  const Vocabulary vocabulary;
+  const Index blocks, feature_size;  // The second is one text's count of features, with their padding.
+  Buffer<std::uint32_t> codes;
+  Buffer<BlockScales> scales;
+
+  RoundedHead rounded_head() const { return {blocks, codes.data(), scales.data()}; }
+
+  // Reads a text into the workspace's bag, and pools it into `features`.
+  Pooled encode(const Text& text, Workspace& workspace, float* features) const {
+    vocabulary.read(text, workspace.bag);
+    const Index count = workspace.bag.tokens.size(), attention = count * padded(network.topics);
+    Pooled pooled;
+    pooled.attention = workspace.pooling.reserve(attention + count + state_size(network) + network.groups + padded(network.gate_dim));
+    pooled.shares = pooled.attention + attention;
+    pooled.gate = pooled.shares + count;
+    pooled.scales = pooled.gate + state_size(network);
+    pooled.scratch = pooled.scales + network.groups;
+    pooled.features = features;
+    kernels.pool(network, workspace.bag.tokens.data(), count, pooled);
+    return pooled;
+  }
+
+ public:
+  Model(const ScoringKernels& kernels, const Network& given, const WordRules& rules, const Text& words, const Text& ngrams)
+      : kernels(kernels),
+        network(given),
+        vocabulary(kernels, network, rules, words, ngrams),
+        blocks(padded((network.labels + network.groups - 1) / network.groups) / widest * network.groups),
+        feature_size(network.groups * padded(network.width)),
+        codes(blocks * code_words(network.width) * widest),
+        scales(blocks) {
+    kernels.round_head(network, rounded_head());
+  }
+
+  void prepare() const { vocabulary.compute_all_states(); }
+
+  // Returns the features, [texts, groups, padded D], and each text's count of known words.
+  py::tuple features(const py::list& given, Index threads) const {
+    const std::vector<Text> texts = views_of(given);
+    py::array_t<float> result({Index(texts.size()), network.groups, padded(network.width)});
+    std::vector<Index> known(texts.size());
+    float* all = result.mutable_data();
+    for_texts(texts.size(), threads, [&](Index first, Index count, Workspace& workspace) {
+      for (Index text = first; text < first + count; ++text) {
+        encode(texts[text], workspace, all + text * feature_size);
+        known[text] = workspace.bag.known_places;
+      }
+    });
+    return py::make_tuple(result, known);
+  }
+
+  // Returns the k highest logits and their labels, both [texts, k], and each text's count of known words.
+  py::tuple top(const py::list& given, Index k, Index threads) const {
+    if (k < 1 || k > network.labels) throw py::value_error("k must be from 1 to the number of labels");
+    const std::vector<Text> texts = views_of(given);
+    py::array_t<float> logits({Index(texts.size()), k});
+    py::array_t<Index> labels({Index(texts.size()), k});
+    std::vector<Index> known(texts.size());
+    float* all_logits = logits.mutable_data();
+    Index* all_labels = labels.mutable_data();
+    for_texts(texts.size(), threads, [&](Index first, Index count, Workspace& workspace) {
+      const Index places = blocks * widest, rows = count * network.groups;
+      float* features = workspace.features.reserve(count * feature_size);
+      for (Index i = 0; i < count; ++i) {
+        encode(texts[first + i], workspace, features + i * feature_size);
+        known[first + i] = workspace.bag.known_places;
+      }
+      const Bounding call{count, features, workspace.codes.reserve(rows * 8 * code_words(network.width)),
+                          workspace.scales.reserve(rows), workspace.bounds.reserve(count * places)};
+      kernels.bound_logits(network, rounded_head(), call);
+      for (Index i = 0; i < count; ++i) {
+        Highest best = highest_logits(kernels, network, features + i * feature_size, call.bounds + i * places, places, k);
+        Index out = (first + i) * k;
+        for (const Highest::Entry& entry : best.sorted()) all_logits[out] = entry.value, all_labels[out++] = entry.number;
+      }
+    });
+    return py::make_tuple(logits, labels, known);
+  }
+
+  // For a text with U tokens, returns each token's first place and whether its word is known, both [U], what it adds to
+  // each of these labels' logits, [labels, U], and its attention, [N, U].
+  py::tuple reasons(const py::list& words, const std::vector<Index>& labels) const {
+    for (const Index label : labels)
+      if (label < 0 || label >= network.labels) throw py::index_error("there is no such label");
+    const Text text = view_of(words);
+    Workspace workspace;
+    const Pooled pooled = encode(text, workspace, workspace.features.reserve(feature_size));
+    const Bag& bag = workspace.bag;
+    const Index count = bag.tokens.size();
+    py::array_t<Index> places(count);
+    py::array_t<bool> known(count);
+    py::array_t<float> contributions({Index(labels.size()), count}), attention({network.topics, count});
+    float *weights = attention.mutable_data(), *reader = workspace.bounds.reserve(padded(network.width));
+    for (Index t = 0; t < count; ++t) {
+      places.mutable_data()[t] = bag.words[t].first_place, known.mutable_data()[t] = bag.words[t].known;
+      for (Index topic = 0; topic < network.topics; ++topic)
+        weights[topic * count + t] = pooled.attention[t * padded(network.topics) + topic];
+    }
+    for (std::size_t i = 0; i < labels.size(); ++i)
+      kernels.contribute(network, bag.tokens.data(), count, pooled, labels[i], reader, contributions.mutable_data() + i * count);
+    return py::make_tuple(places, known, contributions, attention);
+  }
+};
+
+Table table_of(const py::array& matrix) { return {matrix.data(), matrix.itemsize() == 2}; }
+
+Model* make_model(const std::string& instruction_set, const py::list& words, const py::list& ngrams,
+                  const py::array& embedding, const py::array& head, const py::kwargs& keywords) {
+  Named named(keywords);
+  struct : Network, WordRules {} call;
+#define FIELD(name) TAE_READ(named, call, name)
+  FIELD(width), FIELD(topics), FIELD(attention_dim), FIELD(gate_dim), FIELD(labels), FIELD(groups);
+  FIELD(per_topic), FIELD(topic_head), FIELD(feature_gate);
+  FIELD(queries), FIELD(key_weight), FIELD(score_weight), FIELD(gate_down), FIELD(gate_up);
+  FIELD(mean), FIELD(epsilon), FIELD(bias);
+  FIELD(ngram_length), FIELD(longest_word), FIELD(damp_repeats), FIELD(leading_words);
+  FIELD(prior), FIELD(log_idf), FIELD(title), FIELD(opening);
+#undef FIELD
+  named.finish();
+  call.embedding = table_of(embedding), call.head = table_of(head);
+  return new Model(kernels_for(instruction_set), call, call, view_of(words), view_of(ngrams));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_scoring, module) {
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& table : runnable()) names.push_back(table.first);
+    return names;
+  });
+  py::class_<Model>(module, "Model", py::module_local())
+      .def(py::init(&make_model))
+      .def("prepare", &Model::prepare, py::call_guard<py::gil_scoped_release>())
+      .def("features", &Model::features)
+      .def("top", &Model::top)
+      .def("reasons", &Model::reasons);
+}
+
+}  // namespace tae

@@ -1,0 +1,79 @@
+// Finds a text's highest logits exactly, while computing only those whose upper bound leaves them a chance.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "kernels.h"
+
+namespace tae {
+
+// Keeps the k highest values that it is offered. Among equal values, the lower number wins.
+class Highest {
+ public:
+  struct Entry {
+    float value;
+    Index number;
+    bool operator<(const Entry& other) const { return value != other.value ? value > other.value : number < other.number; }
+  };
+
+  explicit Highest(Index k) : k(k) { heap.reserve(k + 1); }
+
+  // No lower value can enter.
+  float threshold() const { return Index(heap.size()) < k ? -std::numeric_limits<float>::infinity() : heap[0].value; }
+
+  void offer(float value, Index number) {
+    if (value < threshold()) return;
+    heap.push_back({value, number});
+    std::push_heap(heap.begin(), heap.end());
+    if (Index(heap.size()) > k) std::pop_heap(heap.begin(), heap.end()), heap.pop_back();
+  }
+
+  // The entries, from the highest to the lowest. Nothing may be offered after this.
+  const std::vector<Entry>& sorted() {
+    std::sort_heap(heap.begin(), heap.end());
+    return heap;
+  }
+
+ private:
+  const Index k;
+  std::vector<Entry> heap;  // The lowest is at the front.
+};
+
+// `bounds` are one text's, from `bound_logits`, and are overwritten. k is from 1 to the number of labels.
+inline Highest highest_logits(const ScoringKernels& kernels, const Network& network, const float* features, float* bounds,
+                              Index places, Index k) {
+  const auto label_of = [&](Index place) { return label_at(place / widest, place % widest, network.groups); };
+  const Index row_bytes = network.width * (network.head.is_float16 ? 2 : 4);
+  const auto prefetch = [&](Index label) {
+    for (Index i = 0; i < row_bytes; i += 64)
+      __builtin_prefetch(static_cast<const char*>(network.head.rows) + label * row_bytes + i);
+  };
+
+  // The labels with the highest bounds are likely to be the best, so their logits set a high threshold for the rest.
+  Highest likeliest(k), best(k);
+  for (Index place = 0; (place = kernels.find_reaching(bounds, place, places, likeliest.threshold())) < places; ++place)
+    if (label_of(place) < network.labels) likeliest.offer(bounds[place], place);
+  std::vector<Index> candidates;
+  for (const Highest::Entry& entry : likeliest.sorted()) candidates.push_back(entry.number);
+  const auto score_candidates = [&] {
+    constexpr std::size_t ahead = 4;  // A row is fetched this many turns before it is used.
+    for (std::size_t i = 0; i < candidates.size(); ++i) {
+      if (i + ahead < candidates.size()) prefetch(label_of(candidates[i + ahead]));
+      const Index place = candidates[i], label = label_of(place);
+      if (!(bounds[place] < best.threshold())) best.offer(kernels.logit(network, features, label), label);
+      bounds[place] = -std::numeric_limits<float>::infinity();
+    }
+  };
+  score_candidates();
+
+  candidates.clear();
+  const float least = std::max(std::numeric_limits<float>::lowest(), best.threshold());
+  for (Index place = 0; (place = kernels.find_reaching(bounds, place, places, least)) < places; ++place)
+    if (label_of(place) < network.labels) candidates.push_back(place);
+  score_candidates();
+  return best;
+}
+
+}  // namespace tae
