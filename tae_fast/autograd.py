@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tae_fast import internals, ops, reference
+from tae_fast import flops, internals, ops, reference
 from tae_fast.backends.interface import Needs
 from tae_fast.ops import DIFFERENTIABLE, BackwardCall, Call, Results
 
@@ -151,6 +151,7 @@ class NativeTAE(FusedTAE):
 _FUNCTIONS = {"auto": FusedTAE, "triton": TritonTAE, "native": NativeTAE}
 torch.library.register_autograd(ops.encode, _first_derivative, setup_context=_save_forward, lib=ops.library)
 torch.library.register_autograd(ops.encode_backward, _second_derivative, setup_context=_save_backward, lib=ops.library)
+flops.register_with_flop_counter()
 
 
 def _may_skip_dispatcher(call: Call) -> bool:

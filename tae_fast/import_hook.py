@@ -1,4 +1,4 @@
-"""Registers the layer's ops once torch has been imported, without being the one to import it.
+"""Runs code once a module has been imported, without being the one to import it. The layer's ops are registered so.
 
 A program that loads an exported graph needs the op `tae_fast::encode`, and gets it by `import tae_fast`, before or
 after `import torch`. But a classifier predicts without torch, and Python imports `tae_fast` on the way to it too.
@@ -6,7 +6,7 @@ after `import torch`. But a classifier predicts without torch, and Python import
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -19,15 +19,13 @@ def _register_ops() -> None:
 
 
 class _Watcher(Loader):
-    """Stands first among Python's finders until the first module that brings torch has been imported.
+    """Stands first among Python's finders until a module whose name `matches` has been imported, and calls `action`."""
 
-    That is torch itself or a module of the layer. The ops' own modules cannot be imported while one of the layer's is
-    half done, so in either case the ops are registered after that module has run.
-    """
+    def __init__(self, matches: Callable[[str], bool], action: Callable[[], None]) -> None:
+        self.matches, self.action = matches, action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        package, _, module = name.partition(".")
-        if name != "torch" and (package != "tae_fast" or module.partition(".")[0] in WITHOUT_TORCH):
+        if not self.matches(name):
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         if spec := next(filter(None, specs), None):
@@ -44,11 +42,28 @@ class _Watcher(Loader):
         spec.loader = module.__loader__ = loader
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         loader.exec_module(module)
-        _register_ops()
+        self.action()
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """Calls `action` now if the module of this name has been imported, and otherwise right after it is."""
+    if sys.modules.get(name):
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher(lambda imported: imported == name, action))
+
+
+def _brings_torch(name: str) -> bool:
+    package, _, module = name.partition(".")
+    return name == "torch" or (package == "tae_fast" and module.partition(".")[0] not in WITHOUT_TORCH)
 
 
 def register_ops_with_torch() -> None:
+    """Registers the ops after the first module that brings torch, which is torch itself or a module of the layer.
+
+    In the second case it must wait for that whole module, since the ops cannot be imported while it is half done.
+    """
     if sys.modules.get("torch"):
         _register_ops()
     else:
-        sys.meta_path.insert(0, _Watcher())
+        sys.meta_path.insert(0, _Watcher(_brings_torch, _register_ops))
