@@ -21,7 +21,7 @@ LabelNames = Mapping[Any, Any] | str | PathLike[str]  # This maps a label to a n
 
 # Annif's subject file has no header. A line is a URI, a tab and a name, and it may go on with a tab and a notation.
 _ANNIF_START = re.compile(r'\s*"?(<[^\s<>]+>|[A-Za-z][\w+.-]*:[^\s"]+)"? *\t')
-_ANNIF_ROW = re.compile(r"([^\t]*)\t([^\t]*)(?:\t.*)?")
+_ANNIF_ROW = re.compile(r'([^\t]*)\t("[^"]*"|[^\t]*)(?:\t.*)?')
 # In a TSV of two columns no cell holds a line break, so a stray quote is part of a name.
 _TWO_CELLS = re.compile(r"([^\t]*)\t([^\t]*)")
 # "NA" and "null" are real names of things, but nothing is called "\N" or "#N/A".

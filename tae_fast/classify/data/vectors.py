@@ -1,7 +1,7 @@
-"""Word vectors in GloVe's text format, plain or gzipped, streamed so that only the vocabulary's rows are held.
+"""Word vectors in GloVe's text format, plain or gzipped. The file is streamed, and only the wanted rows are held.
 
-Rows are split as bytes, on ASCII white space alone: published files hold words with no-break spaces, and words that
-are cut in the middle of a character.
+Rows are split as bytes, on ASCII white space alone, because published files hold words with no-break spaces, and words
+that are cut in the middle of a character.
 """
 
 import codecs
@@ -20,6 +20,8 @@ from tae_fast.classify.data.lines import LONGEST_RECORD
 from tae_fast.classify.data.words import normalize
 from tae_fast.classify.errors import InputError
 
+HEAD_LINES = 10  # The width of the vectors is judged from so many lines.
+
 
 def _is_number(field: bytes) -> bool:
     try:
@@ -29,7 +31,7 @@ def _is_number(field: bytes) -> bool:
     return True
 
 
-def _width(head: list[bytes], path: Path) -> int:
+def _find_width(head: list[bytes], path: Path) -> int:
     """How many numbers most of the first rows end in."""
     counts = Counter(len(list(takewhile(_is_number, line.split()[:0:-1]))) for line in head if line.strip())
     width = counts.most_common(1)[0][0] if counts else 0
@@ -53,25 +55,27 @@ def _parse(numbers: list[bytes], width: int) -> np.ndarray:
 
 
 def _select(lines: Iterator[bytes], wanted: Container[str], rules: str, path: Path) -> dict[str, np.ndarray]:
-    head = [line.removeprefix(codecs.BOM_UTF8) for line in islice(lines, 10)]
+    """The best row for each wanted word. A damaged row is an error only if its word has no other."""
+    head = [line.removeprefix(codecs.BOM_UTF8) for line in islice(lines, HEAD_LINES)]
     if head and len(fields := head[0].split()) == 2 and all(map(bytes.isdigit, fields)):
-        head[0] = b""  # word2vec and fastText begin with the count and the width
-    width = _width(head, path)
+        head[0] = b""  # The files of word2vec and fastText begin with the count and the width.
+    width = _find_width(head, path)
     found: dict[str, np.ndarray] = {}
     ranks: dict[str, int] = {}
     faults: dict[str, str] = {}
     for number, line in enumerate(chain(head, lines), 1):
         spelling = b"".join(line.split(maxsplit=1)[:1]).decode(errors="replace")
         word = normalize(spelling, rules)
-        # "paris" takes its own row, or else the first of "Paris" and "PARIS", or else any that normalises to it.
+        # The lowest rank wins: "paris" takes its own row, or else the first of "Paris" and "PARIS", or else the first
+        # that normalises to it.
         rank = 0 if spelling == word else 1 if spelling.lower() == word or rules == "version-1" else 2
-        if word not in wanted or ranks.get(word, 3) <= rank:
+        if word not in wanted or (word in ranks and ranks[word] <= rank):
             continue
         numbers = line.split()[1:]
         if len(numbers) > width and not all(map(_is_number, numbers[:-width])):
-            continue  # a word with spaces in it, as "at name@domain.com" in GloVe's 840B file
+            continue  # The word has spaces in it, as "at name@domain.com" has in GloVe's 840B file.
         if len(numbers) == width - 1 and line[:1].isspace():
-            continue  # the word is itself white space
+            continue  # The word is itself white space.
         try:
             found[word], ranks[word] = _parse(numbers, width), rank
         except ValueError as error:
@@ -97,6 +101,7 @@ def read_vectors(path: Path, wanted: Container[str], rules: str = "standard") ->
 
 
 def digest(found: dict[str, np.ndarray]) -> str:
+    """A checksum of the vectors, by which a resumed run knows that they are the same."""
     hashed = hashlib.sha256()
     for word in sorted(found):
         hashed.update(word.encode() + found[word].tobytes())

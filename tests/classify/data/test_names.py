@@ -54,7 +54,7 @@ def test_names_in_parquet_may_be_indexed_by_their_ids(tmp_path):
 @pytest.mark.parametrize("in_corpus", ["<{}>", "{}"])
 def test_annif_s_subjects_are_spelled_as_the_corpus_s_labels(tmp_path, in_file, in_corpus):
     first, second = "http://example.org/p1", "http://example.org/p,2"
-    content = f'{in_file.format(first)}\t"Home" rule\n{in_file.format(second)}\tFog; mist\t551.5\n'
+    content = f'{in_file.format(first)}\t"Home" rule\n{in_file.format(second)}\t"Fog;\tmist"\t551.5\n'
     assert from_file(tmp_path, "subjects.tsv", content, [in_corpus.format(first)]) == {
         in_corpus.format(first): ['"Home" rule'],
         in_corpus.format(second): ["Fog; mist"],
