@@ -15,6 +15,7 @@ def _encoding(name: str) -> str:
 
 
 def _separator(text: str) -> str:
+    """A tab and a newline are hard to type in a shell, so they may be written with a backslash."""
     if not text:
         raise ArgumentTypeError("expected a separator, not ''")
     return {"\\t": "\t", "\\n": "\n"}.get(text, text)
@@ -26,7 +27,8 @@ def _delimiter(text: str) -> str:
     return delimiter
 
 
-def add_file_options(command: ArgumentParser) -> None:
+def add_file_options(command: ArgumentParser, labelled: bool = True) -> None:
+    """Adds the options to a command. Those on labels are left out unless it is `labelled`."""
     group = command.add_argument_group("reading files", argument_default=SUPPRESS)
     add, column = group.add_argument, "by name, or by position from 1 where there is no header"
     several: dict[str, Any] = {"action": "append", "metavar": "COLUMN"}
@@ -34,8 +36,10 @@ def add_file_options(command: ArgumentParser) -> None:
     add("--encoding", type=_encoding, metavar="NAME", help="(default: utf-8)")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="between a table's columns (default: as in its header)")
     add("--text-column", **several, help=f"{column}; repeat it to read several (default: text)")
-    add("--labels-column", **several, help="repeat it for a column of 0 and 1 for each label (default: labels)")
     add("--id-column", metavar="COLUMN", help="(default: id, if there is one)")
+    if not labelled:
+        return
+    add("--labels-column", **several, help="repeat it for a column of 0 and 1 for each label (default: labels)")
     add(
         "--label-separator",
         type=_separator,

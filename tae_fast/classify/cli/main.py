@@ -20,7 +20,7 @@ def _fail(message: str, status: int = 1) -> int:
 
 
 def _flush() -> None:
-    """Output that cannot be written is dropped, or Python's own last flush would complain of it again."""
+    """Flushes standard output. What cannot be written is dropped, or Python's last flush would complain again."""
     if sys.stdout:
         try:
             sys.stdout.flush()
@@ -31,7 +31,7 @@ def _flush() -> None:
 
 def main(argv: list[str]) -> int:
     """Runs one command and returns the exit status."""
-    sys.stderr = sys.stderr or io.StringIO()  # without it, `print` would send the progress to standard output
+    sys.stderr = sys.stderr or io.StringIO()  # If it is None, `print` would send the messages to standard output.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
     if missing := " ".join(name for name in needed if find_spec(name) is None):
         return _fail(f"{options.command} needs the `classify` extra; `pip install {missing}` completes it")
 
-    from tae_fast.classify.cli import commands
+    from tae_fast.classify.cli import commands  # This needs the extra, and the help does not.
 
     try:
         try:
@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
         if error.name not in ("torch", "transformers"):
             raise
         return _fail(str(error))
-    except BrokenPipeError:  # the reader has had enough, as `head` does
+    except BrokenPipeError:  # The reader has had enough, as `head` does. A shell reports that as 141.
         return 0 if options.command == "predict" else 141
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))

@@ -248,3 +248,53 @@ def test_a_threshold_may_be_a_precision(train, cli, stored, tmp_path):
     assert asked == given != ""
     assert cli("predict", model, TINY, "--threshold", "precision=80").refused("precision=P")
     assert cli("predict", stored, TINY, "--threshold", "precision=0.1").refused("older release", "train it again")
+
+
+def test_several_files_give_the_model_of_their_concatenation(train, cli, corpus, tmp_path):
+    with (corpus / "test.csv").open() as table:
+        rows = list(csv.DictReader(table))
+    (more := tmp_path / "more.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (whole := tmp_path / "whole.csv").write_text((corpus / "train.csv").read_text() + (corpus / "test.csv").read_text())
+    options = "--topics", 2, "--epochs", 2, "--embedding-dim", 8
+    parts = cli("train", corpus, more, "--out", tmp_path / "parts", *options)
+    assert parts.out == train(tmp_path / "one", "--test", corpus, data=whole).out != ""
+    assert contents(tmp_path / "parts") == contents(tmp_path / "one")
+    assert train(tmp_path / "out", "--from", tmp_path / "one").refused("--from", "train old.csv new.csv")
+
+
+def test_documents_without_labels_are_counted(train, cli, tmp_path):
+    (data := tmp_path / "train.csv").write_text("text,labels\n" + "rain,wet\nsun,dry\nfog,\nmist,NA\n,\n" * 10)
+    messages = train(tmp_path / "model", data=data).err
+    assert "20 of 40 training documents have no label" in messages and "'NA' is read as a missing value" in messages
+    assert load(tmp_path / "model").labels == ["dry", "wet"]
+    assert "20 of 40 test documents have no label" in cli("evaluate", tmp_path / "model", data).err
+
+
+def test_predict_reads_a_folder_of_parquet_s_parts(cli, stored, tmp_path):
+    pytest.importorskip("pyarrow")
+    table = pytest.importorskip("pandas").DataFrame({"text": ["rain", "goal"], "year": [1, 2]}, index=["a", "b"])
+    table.to_parquet(tmp_path / "texts", partition_cols=["year"])
+    assert [json.loads(line)["id"] for line in cli("predict", stored, tmp_path / "texts").out.splitlines()] == [
+        "a",
+        "b",
+    ]
+
+
+def test_explain_reads_a_text_a_file_or_standard_input(cli, stored, tmp_path, monkeypatch):
+    text, page = "- rain and snow\nthe goal", tmp_path / "page.html"
+    (plain := tmp_path / "a story").write_text(text + "\n")
+    (table := tmp_path / "a.csv").write_text(f'id,body\n1,fog\n2,"{text}"\n')
+    for arguments in [text], ["--", text], [plain], [], ["-"], [table, "--text-column", "body", "--record", 2]:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+        assert cli("explain", stored, "--out", page, *arguments).status == 0
+        assert page.read_text() == load(stored).explain(text)
+        page.unlink()
+    for arguments, cause in [
+        ([table, "--text-column", "body"], "several documents; choose one with --record"),
+        ([plain, "--record", 3], "fewer than 3 documents"),
+        (["reprot.txt"], "reprot.txt: No such file"),
+        (["notes/a.csv"], "a.csv: No such file"),
+        ([TINY], "several documents"),
+    ]:
+        assert cli("explain", stored, *arguments, "--out", page).refused(cause)
+    assert cli("explain", stored, plain, "--out", plain, "--overwrite").refused("is the input")
