@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from classify.paths import ROOT, TINY, contents, python
-from tae_fast.classify import VanillaTAE, load
+from tae_fast.classify import Classifier, load
 from tae_fast.classify.training.loop import Trainer
 
 
@@ -40,10 +40,10 @@ def test_from_raw_text_to_labels(cli, tmp_path):
 def test_predict_answers_every_line_in_order_from_one_batch(cli, stored, tmp_path, monkeypatch):
     texts = ["rain and snow and wind", "", "never seen", "the goal"]
     (tmp_path / "texts.txt").write_bytes("\r\n".join(texts).encode("utf-8-sig") + b"\ncaf\xe9\n")
-    batches, calls = [], VanillaTAE.calls
-    monkeypatch.setattr(VanillaTAE, "calls", lambda self, batch: batches.append(batch) or calls(self, batch))
+    batches, predict = [], Classifier.predict
+    monkeypatch.setattr(Classifier, "predict", lambda *call, **how: batches.append(call[1]) or predict(*call, **how))
     outcome = cli("predict", stored, tmp_path / "texts.txt", "--top-k", 99)
-    assert len(batches) == 1
+    assert list(filter(None, batches)) == [texts]
     assert outcome.refused("texts.txt, line 5: not UTF-8")
     for line, text in zip(outcome.out.splitlines(), texts, strict=True):
         [(labels, scores)] = load(stored).predict([text], 99)
