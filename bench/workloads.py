@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 import peers
-from tae_fast import TAE, BackendUnavailable, backends, products
-from tae_fast.backends import cpu, cpu_chunks
+from tae_fast import TAE, BackendUnavailable, backends
+from tae_fast.backends import cpu, cpu_chunks, cpu_products
 from tae_fast.inputs import Inputs
-from tae_fast.internals import onednn_product
 from tae_fast.tokens import Tokens
 
 Call = Callable[[], object]
@@ -82,12 +81,12 @@ class Workload:
         """On a CPU, where ours may multiply by another route: ours with the product of `nn.Linear` and the peers."""
         if not self.hidden.is_cpu:
             return {}
-        ours, own_attention_dim = self.ours(), cpu_chunks.own_attention_dim
+        ours, choose_route = self.ours(), cpu_products.choose_route
 
         def call() -> None:
-            torch.backends.mkldnn.enabled, cpu_chunks.own_attention_dim = self.hidden.dtype != torch.float32, lambda: 0
+            cpu_products.choose_route = lambda *arguments: cpu_products.Route.TORCH
             ours()
-            torch.backends.mkldnn.enabled, cpu_chunks.own_attention_dim = True, own_attention_dim
+            cpu_products.choose_route = choose_route
 
         return {"native, torch's product": call}
 
@@ -107,53 +106,40 @@ class Workload:
     def floors(self) -> dict[str, Call]:
         """The key projection as a layer, and its bare products, by our route, into memory that is already mapped."""
         states, weight = self.hidden.detach().flatten(0, -2), self.layer.key_weight.detach().flatten(0, -2)
-        grad_states, grad_weight = torch.zeros_like(states), torch.zeros_like(weight)
-        columns = max(cpu_chunks.CHUNK_COLUMNS, self.layer.attention_dim) if states.is_cpu else len(weight)
-        keys = states @ weight[:columns].T
-
-        def gpu_products() -> None:
-            torch.mm(states, weight.T, out=keys)
-            if self.training:
-                torch.mm(keys, weight, out=grad_states)
-                torch.mm(keys.T, states, out=grad_weight)
-
-        def plain_products() -> None:
-            for index, part in enumerate(weight.split(columns)):
-                products.project(states, part.T, keys)
-                if self.training:
-                    products.project(keys, part, grad_states, add=index > 0)
-                    products.add_outer(keys, states, grad_weight[:columns])
-
-        def onednn_products() -> None:
-            """As the layer does, it leaves each result where oneDNN puts it."""
-            for rows in states.split(products.BLOCK // (2 if self.layer.per_topic else 1)):
-                copies: dict[int, Tensor] = {}
-                for part in weight.split(columns):
-                    projected = onednn_product(rows, part.T)
-                    if self.training:
-                        onednn_product(projected, part)
-                        products.add_outer(projected, rows, grad_weight[:columns], copies)
-
-        def own_products() -> None:
-            chunks.keys(states, weight, keys)
-            if self.training:
-                chunks.multiply(keys, weight, grad_states)
-                chunks.add_outer(keys, states, grad_weight, {})
-
-        if states.is_cpu and (chunks := _chunks(self.layer, states)).by_own:
-            return {"nn.Linear": self.call(peers.projection), "bare products": own_products}
-        if states.is_cpu and products.takes_onednn(states.dtype):
-            return {"nn.Linear": self.call(peers.projection), "bare products": onednn_products}
-        bare = plain_products if states.is_cpu else gpu_products
+        bare = _cpu_products(self.layer, states, self.training) if states.is_cpu else _mm(states, weight, self.training)
         return {"nn.Linear": self.call(peers.projection), "bare products": bare}
 
 
-def _chunks(layer: TAE, states: Tensor) -> cpu_chunks.Chunks:
-    """The CPU backend's view of a call on these rows, which knows its route for the products."""
+def _mm(states: Tensor, weight: Tensor, training: bool) -> Call:
+    keys, grad_states, grad_weight = states @ weight.T, torch.zeros_like(states), torch.zeros_like(weight)
+
+    def call() -> None:
+        torch.mm(states, weight.T, out=keys)
+        if training:
+            torch.mm(keys, weight, out=grad_states)
+            torch.mm(keys.T, states, out=grad_weight)
+
+    return call
+
+
+def _cpu_products(layer: TAE, states: Tensor, training: bool) -> Call:
+    """The products that the CPU backend takes for these rows, in its own chunks and by its own route."""
     queries, tokens = states.new_zeros(layer.num_topics, layer.attention_dim), Tokens.of(states[None], *[None] * 4)
     weights = (weight.detach() for weight in (layer.key_weight, layer.score_weight, layer.gate_down, layer.gate_up))
     inputs = Inputs(states, queries, *weights, tokens=tokens, feature_gate=False)
-    return cpu_chunks.Chunks(inputs, cpu.instruction_set())
+    chunks = cpu_chunks.Chunks(inputs, cpu.instruction_set())
+    grad_states, grad_weight = (torch.zeros_like(like, dtype=chunks.wide) for like in (states, layer.key_weight))
+
+    def call() -> None:
+        for begin, end in chunks.slot_ranges():
+            for topics, weight in chunks.topic_ranges():
+                keys = chunks.key_buffer(end - begin, weight)
+                chunks.products.project(begin, end, weight, keys)
+                if training:
+                    chunks.products.project_backward(begin, end, weight, keys, grad_states[begin:end], topics.start > 0)
+                    chunks.products.add_weight_gradient(begin, end, keys, chunks.rows_of_topics(grad_weight, topics))
+
+    return call
 
 
 def make_workload(

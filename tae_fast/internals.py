@@ -55,6 +55,11 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if enabled else None
 
 
+def cpu_matmul_precision() -> str:
+    """`torch.backends.mkldnn.matmul.fp32_precision`, which torch's older and more general switches set too."""
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+
+
 def current_stream(device_index: int) -> int:
     """The handle of torch's current CUDA stream, without building a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(device_index)

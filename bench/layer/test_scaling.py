@@ -28,16 +28,8 @@ def test_one_long_document(race, workload, device, mode):
 
 
 @both_modes
-def test_half_types(race, workload, monkeypatch, device, mode):
+def test_half_types(race, workload, mode):
     calls = {name: workload(mode, dtype=getattr(torch, name)).ours() for name in ("float32", "bfloat16", "float16")}
-    if device.type == "cpu":
-
-        def without_units():
-            with monkeypatch.context() as patch:
-                patch.setattr("tae_fast.products.multiplies_bfloat16", lambda: False)
-                calls["bfloat16"]()
-
-        calls["bfloat16, its units unused"] = without_units
     race(calls, rounds=15)
 
 

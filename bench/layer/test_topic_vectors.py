@@ -21,9 +21,8 @@ def _dense(states, topics):
 
     @torch.no_grad()
     def by_onednn():
-        grad_weight = torch.zeros_like(weight.T, memory_format=torch.contiguous_format)
-        for rows, grad in zip(states.split(products.BLOCK), gradient.split(products.BLOCK), strict=True):
-            onednn_product(rows, weight), onednn_product(grad, weight.T), products.add_outer(grad, rows, grad_weight)
+        for rows, grad in zip(states.split(4096), gradient.split(4096), strict=True):
+            onednn_product(rows, weight), onednn_product(grad, weight.T), onednn_product(grad.T, rows)
 
     return contenders | (
         {"dense product, oneDNN": by_onednn} if states.is_cpu and products.takes_onednn(states.dtype) else {}

@@ -16,7 +16,7 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(baseline)
-  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon)

@@ -8,6 +8,9 @@
 #include <utility>
 #include <vector>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 #if defined(__linux__)
 #include <sys/mman.h>
 #endif
@@ -46,6 +49,30 @@ const Kernels& kernels_for(const std::string& name) {
 bool multiplies_bfloat16() {
 #if defined(__x86_64__) && (defined(__clang__) || __GNUC__ >= 11)
   return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+// Whether it has Intel's matrix units for bfloat16. Not every compiler's __builtin_cpu_supports knows them.
+bool has_amx() {
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx >> 22 & 1);
+#else
+  return false;
+#endif
+}
+
+// Whether this build of the kernels can multiply in 16-bit integers here, and gains by it. With AVX-512 that takes
+// VNNI. With AVX2 it takes two integer multipliers, which Intel's cores have had since Skylake and AMD's since Zen 3.
+bool integers_are_faster([[maybe_unused]] const std::string& instruction_set) {
+#if defined(__x86_64__)
+  if (instruction_set == "avx512") return __builtin_cpu_supports("avx512vnni");
+  const bool old_intel = __builtin_cpu_is("haswell") || __builtin_cpu_is("broadwell");
+  const bool old_amd = __builtin_cpu_is("amdfam15h") || __builtin_cpu_is("amdfam17h");
+  const bool known_maker = __builtin_cpu_is("intel") || __builtin_cpu_is("amd");
+  return instruction_set == "avx2" && known_maker && !old_intel && !old_amd;
 #else
   return false;
 #endif
@@ -120,15 +147,15 @@ void fill(Named& named, TopicVectors& x) { FIELD(scores), FIELD(attention), FIEL
 void fill(Named& named, VectorGradients& x) {
   FIELD(attention), FIELD(grad_vectors), FIELD(grad_scores), FIELD(grad_values);
 }
-void fill(Named& named, Product& x) {
-  FIELD(left), FIELD(right), FIELD(result), FIELD(rows), FIELD(depth), FIELD(columns), FIELD(add);
+void fill(Named& named, Projection& x) {
+  FIELD(begin), FIELD(end), FIELD(columns), FIELD(keys), FIELD(weight), FIELD(integers);
 }
+void fill(Named& named, StateGradients& x) { FIELD(grad_states), FIELD(add); }
 void fill(Named& named, Scores& x) { FIELD(scores); }
 void fill(Named& named, ScoreBias& x) { FIELD(score_bias); }
 void fill(Named& named, GradScoreBias& x) { FIELD(grad_score_bias); }
 void fill(Named& named, GradValues& x) { FIELD(grad_values); }
 void fill(Named& named, ByRow& x) { FIELD(array), FIELD(row_bytes); }
-void fill(Named& named, Transposition& x) { FIELD(source), FIELD(target), FIELD(rows), FIELD(columns), FIELD(threads); }
 #undef FIELD
 
 // The keywords must be just the fields of these structures.
@@ -159,8 +186,9 @@ struct Work : Layout {
   }
 
   void gather(Block block) { kernels.gather(batch, block); }
-  void multiply(Product call) { kernels.multiply(batch, call); }
-  void outer(Product call) { kernels.outer(batch, call); }
+  Index project(Projection call) { return kernels.project(batch, call); }
+  void project_backward(Projection call, StateGradients to) { kernels.project_backward(batch, call, to); }
+  void add_weight_gradient(Projection call) { kernels.add_weight_gradient(batch, call); }
   // Chunks come in order, and within a chunk the topics do.
   void encode(Chunk chunk, Encoding encoding) {
     const Index first = pooled;
@@ -208,12 +236,12 @@ struct Work : Layout {
 };
 
 // The method as Python calls it: with its structures' fields as keywords, and running without the GIL.
-template <class... Structures>
-auto by_keyword(void (Work::*method)(Structures...)) {
+template <class Result, class... Structures>
+auto by_keyword(Result (Work::*method)(Structures...)) {
   return [method](Work& work, const py::kwargs& keywords) {
     const auto structures = parse<Structures...>(keywords);
     const py::gil_scoped_release unlocked;
-    (work.*method)(std::get<Structures>(structures)...);
+    return (work.*method)(std::get<Structures>(structures)...);
   };
 }
 
@@ -230,15 +258,11 @@ PYBIND11_MODULE(_cpu, module) {
     return names;
   });
   module.def("multiplies_bfloat16", multiplies_bfloat16);
+  module.def("has_amx", has_amx);
+  module.def("integers_are_faster", integers_are_faster);
   module.def("is_amd", is_amd);
   module.def("is_zen5_or_later", is_zen5_or_later);
   module.def("advise_huge_pages", advise_huge_pages, py::kw_only(), py::arg("address"), py::arg("bytes"));
-  module.def("transpose", [](const py::kwargs& keywords) {
-    static const Kernels& fastest = *runnable().back().second;
-    const auto [call] = parse<Transposition>(keywords);
-    const py::gil_scoped_release unlocked;
-    fastest.transpose(call);
-  });
 
   py::class_<Work>(module, "Batch", py::module_local())
       .def(py::init([](const std::string& instruction_set, const py::kwargs& keywords) {
@@ -249,15 +273,16 @@ PYBIND11_MODULE(_cpu, module) {
       .def_property_readonly("tokens", [](const Work& work) { return work.batch.tokens; })
       .def("chunk_end", &Work::chunk_end)
       .def("gather", by_keyword(&Work::gather))
-      .def("multiply", by_keyword(&Work::multiply))
-      .def("outer", by_keyword(&Work::outer))
+      .def("project", by_keyword(&Work::project))
+      .def("project_backward", by_keyword(&Work::project_backward))
+      .def("add_weight_gradient", by_keyword(&Work::add_weight_gradient))
       .def("encode", by_keyword(&Work::encode))
       .def("gate_backward", by_keyword(&Work::gate_backward))
       .def("pool_backward", by_keyword(&Work::pool_backward))
       .def("score_backward", by_keyword(&Work::score_backward))
       .def("scatter", by_keyword(&Work::scatter))
       .def("clear_unused", by_keyword(&Work::clear_unused))
-      .def("merge", by_keyword(&Work::merge))
+      .def("merge_repeats", by_keyword(&Work::merge))
       .def("score", by_keyword(&Work::score))
       .def("topic_vectors", by_keyword(&Work::topic_vectors))
       .def("topic_vectors_backward", by_keyword(&Work::topic_vectors_backward))

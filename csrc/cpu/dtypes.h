@@ -60,23 +60,41 @@ TAE_INLINE Words narrow(Vec<float> x, Float16) {
   return x == x ? (magnitude < 0x1p-14f ? subnormal : normal) | (Words(x) >> 16 & 0x8000) : Words{} + 0x7e00;
 }
 
+template <class S>
+TAE_INLINE Vec<float> from_halves(HalfWords x, S) { return widen(extend(x), S{}); }
+template <class S>
+TAE_INLINE HalfWords to_halves(Vec<float> x, S) { return __builtin_convertvector(narrow(x, S{}), HalfWords); }
+
+// x86 has instructions for float16, which keep its subnormal numbers even while those of float32 are flushed.
+#if defined(__AVX512F__)
+TAE_INLINE Vec<float> from_halves(HalfWords x, Float16) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
+TAE_INLINE HalfWords to_halves(Vec<float> x, Float16) {
+  return HalfWords(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(__F16C__)
+TAE_INLINE Vec<float> from_halves(HalfWords x, Float16) { return _mm256_cvtph_ps(__m128i(x)); }
+TAE_INLINE HalfWords to_halves(Vec<float> x, Float16) {
+  return HalfWords(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+#endif
+
 // What a store and a load would make of x.
 template <class S>
 TAE_INLINE Vec<Wide<S>> rounded(Vec<Wide<S>> x) {
-  if constexpr (sizeof(S) == 2) return widen(narrow(x, S{}), S{});
+  if constexpr (sizeof(S) == 2) return from_halves(to_halves(x, S{}), S{});
   else return x;
 }
 
 // As `read` and `write`: only the first `count` lanes touch memory.
 template <class S>
 TAE_INLINE Vec<Wide<S>> load(const S* source, Index count) {
-  if constexpr (sizeof(S) == 2) return widen(extend(read<HalfWords>(source, count)), S{});
+  if constexpr (sizeof(S) == 2) return from_halves(read<HalfWords>(source, count), S{});
   else return read<Vec<S>>(source, count);
 }
 
 template <class S>
 TAE_INLINE void store(S* target, Vec<Wide<S>> x, Index count) {
-  if constexpr (sizeof(S) == 2) write(target, __builtin_convertvector(narrow(x, S{}), HalfWords), count);
+  if constexpr (sizeof(S) == 2) write(target, to_halves(x, S{}), count);
   else write(target, x, count);
 }
 

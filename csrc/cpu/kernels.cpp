@@ -8,7 +8,6 @@
 #include "score_backward.h"
 #include "topic_vectors.h"
 #include "topic_vectors_backward.h"
-#include "transpose.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 namespace {
@@ -73,13 +72,15 @@ const Kernels kernels = {
     [](const Batch& batch, const Block& block, void* grad_values) {
       with_dtype(batch.dtype, [&](auto value) { add_rows(batch, block, static_cast<decltype(value)*>(grad_values)); });
     },
-    [](const Batch& batch, const Product& call) {
-      batch.dtype == Dtype::float64 ? multiply<double>(batch, call) : multiply<float>(batch, call);
+    [](const Batch& batch, const Projection& call) {
+      return batch.dtype == Dtype::float64 ? project<double>(batch, call) : project<float>(batch, call);
     },
-    [](const Batch& batch, const Product& call) {
-      batch.dtype == Dtype::float64 ? outer<double>(batch, call) : outer<float>(batch, call);
+    [](const Batch& batch, const Projection& call, const StateGradients& to) {
+      with_dtype(batch.dtype, [&](auto value) { project_backward<Wide<decltype(value)>>(batch, call, to); });
     },
-    transpose,
+    [](const Batch& batch, const Projection& call) {
+      with_dtype(batch.dtype, [&](auto value) { add_weight_gradient<Wide<decltype(value)>>(batch, call); });
+    },
 };
 
 }  // namespace tae::TAE_INSTRUCTION_SET

@@ -110,8 +110,8 @@ struct Upstream {
 
 // The gradients that pass through the scores of a chunk. Those of the keys take the place of the keys.
 struct ScoreGradients {
-  const void* grad_scores;  // wide, [end - begin, batch.topics]
-  void* grad_queries;       // wide, and added to, as is the next
+  void* grad_scores;   // wide, [end - begin, batch.topics]. With shared weights it may be overwritten.
+  void* grad_queries;  // wide, and added to, as is the next
   void* grad_score_weight;
 };
 
@@ -138,19 +138,18 @@ struct VectorGradients {
   double* grad_bias;         // [tokens], or null: `sum_by_slot` writes it
 };
 
-// Three wide matrices, of [rows, depth], [depth, columns] and [rows, columns].
-struct Product {
-  const void *left, *right;
-  void* result;
-  Index rows, depth, columns;
-  bool add;  // to what the result holds
+// What the key projection and its two gradients share: slots [begin, end), and `columns` rows of the key weight.
+struct Projection {
+  Index begin, end, columns;
+  void* keys;     // wide, [end - begin, columns]: the keys in the forward, and their gradient in the backward
+  void* weight;   // wide, [columns, width]: the weight, or its gradient for `add_weight_gradient`
+  bool integers;  // whether the factors may be rounded to 16-bit integers
 };
 
-struct Transposition {
-  const float* source;  // [rows, columns]
-  float* target;        // [columns, rows]
-  Index rows, columns;
-  int threads;
+// Where the gradient that reaches the states through their keys goes.
+struct StateGradients {
+  void* grad_states;  // wide, [end - begin, width]
+  bool add;           // whether to add to what it holds, instead of overwriting that
 };
 
 struct Kernels {
@@ -175,11 +174,12 @@ struct Kernels {
   void (*sum_by_slot)(const Batch&, const VectorGradients&, const Block&);
   void (*add_rows)(const Batch&, const Block&, void* grad_values);
 
-  // The first times the second gives the third.
-  void (*multiply)(const Batch&, const Product&);
-  // The first, transposed, times the third gives the second.
-  void (*outer)(const Batch&, const Product&);
-  void (*transpose)(const Transposition&);
+  // Writes keys = states x weight^T, and returns how many rows it multiplied as integers.
+  Index (*project)(const Batch&, const Projection&);
+  // Writes or adds grad_keys x weight.
+  void (*project_backward)(const Batch&, const Projection&, const StateGradients&);
+  // Adds grad_keys^T x states to the weight's gradient.
+  void (*add_weight_gradient)(const Batch&, const Projection&);
 };
 
 namespace baseline { extern const Kernels kernels; }

@@ -29,8 +29,8 @@ struct ScoreSums {
   TAE_INLINE Vec<T> weight(Index row, Index at) const {
     return load(static_cast<const T*>(chunk.score_weight) + weight_offset(row) + at, size - at);
   }
-  TAE_INLINE const T* grad_scores(Index slot) const {
-    return static_cast<const T*>(gradients.grad_scores) + (slot - chunk.begin) * batch.topics + chunk.first_topic;
+  TAE_INLINE T* grad_scores(Index slot) const {
+    return static_cast<T*>(gradients.grad_scores) + (slot - chunk.begin) * batch.topics + chunk.first_topic;
   }
 
   // Runs body(begin, end, part) over the slots, and adds the parts' sums, scaled, to the gradients in fixed order.
@@ -225,22 +225,37 @@ class SharedBackward {
 
   void run() const {
     call.accumulate(4, 2, [&](Index slot, Index end, Index part) {
+      const T rescale = shrink_if_huge(call.grad_scores(slot), (end - slot) * chunk.topics);
       topic_sums.clear(part);
-      for (; slot + 4 <= end; slot += 4) add_tile<4>(slot, part);
-      for (; slot < end; ++slot) add_tile<1>(slot, part);
+      for (; slot + 4 <= end; slot += 4) add_tile<4>(slot, part, rescale);
+      for (; slot < end; ++slot) add_tile<1>(slot, part, rescale);
       for (Index column = 0; column < call.vectors; ++column) {  // what the factored forms have left out
         for (Index topic = 0; topic < chunk.topics && form_of(column) != by_tanh; ++topic) {
           const QueryFactors<T>& own = factors_of(column)[topic];
           call.weight_sums[part][column] += topic_sums.scalars(part)[topic] * own.half_tanh;
           if (form_of(column) == by_threes) call.query_sums[part][column * chunk.topics + topic] *= own.power;
         }
+        call.weight_sums[part][column] *= rescale;
+        for (Index topic = 0; topic < chunk.topics; ++topic) call.query_sums[part][column * chunk.topics + topic] *= rescale;
       }
     });
   }
 
  private:
+  // The factored forms multiply a score's gradient by up to exp(43) before they divide again, which would overflow for
+  // states near 1e30. This scales such gradients down by a power of two, and returns the factor that undoes it.
+  static T shrink_if_huge(T* gradients, Index count) {
+    constexpr T huge = sizeof(T) == 8 ? T(0x1p380) : T(0x1p50), factor = sizeof(T) == 8 ? T(0x1p600) : T(0x1p72);
+    Vec<T> peak{};
+    along<T>(count, [&](Index at, Index size) { peak = max(peak, abs<T>(load(gradients + at, size))); });
+    if (all_below<T>(peak, huge)) return 1;
+    for (Index at = 0; at < count; ++at) gradients[at] /= factor;
+    return factor;
+  }
+
+  // Takes `tile` slots from `first` on. Their keys' gradient is multiplied by `rescale`.
   template <int tile>
-  void add_tile(Index first, Index part) const {
+  void add_tile(Index first, Index part, T rescale) const {
     const Index size = call.size, topics = chunk.topics, kept_bytes = element_bytes(batch.dtype);
     S* const targets = keys_of<S>(chunk, first);
     const T* const grad_scores = call.grad_scores(first);
@@ -294,7 +309,7 @@ class SharedBackward {
         }
       }
 
-      const Vec<T> weight = 4 * call.weight(0, at);
+      const Vec<T> weight = 4 * rescale * call.weight(0, at);
       TAE_UNROLL
       for (int slot = 0; slot < tile; ++slot)
         store(targets + slot * size + at, without_dust<T>(grad_key[slot] * weight), size - at);

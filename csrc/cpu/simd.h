@@ -113,16 +113,22 @@ TAE_INLINE Vec<T> alternate(Vec<T> x, Vec<T> y, std::index_sequence<lane...>) {
 #endif
 }
 
-// Lane i is the sum of all lanes of rows[i]. That takes three instructions a row, whatever the width.
-template <class T, Index count = lanes<T>>
-TAE_INLINE Vec<T> sum_each(const Vec<T>* rows) {
+// Lane i of the result combines all lanes of rows[i]. That takes three instructions a row, whatever the width.
+template <class T, Index count = lanes<T>, class Combine>
+TAE_INLINE Vec<T> reduce_each(const Vec<T>* rows, const Combine& combine) {
   if constexpr (count == 1) {
     return rows[0];
   } else {
-    const Vec<T> x = sum_each<T, count / 2>(rows), y = sum_each<T, count / 2>(rows + count / 2);
-    return alternate<T, 0>(x, y, std::make_index_sequence<lanes<T>>()) +
-           alternate<T, 1>(x, y, std::make_index_sequence<lanes<T>>());
+    constexpr auto every_lane = std::make_index_sequence<lanes<T>>();
+    const Vec<T> x = reduce_each<T, count / 2>(rows, combine), y = reduce_each<T, count / 2>(rows + count / 2, combine);
+    return combine(alternate<T, 0>(x, y, every_lane), alternate<T, 1>(x, y, every_lane));
   }
+}
+
+// Lane i of the result is the sum of all lanes of rows[i].
+template <class T>
+TAE_INLINE Vec<T> sum_each(const Vec<T>* rows) {
+  return reduce_each<T>(rows, [](Vec<T> x, Vec<T> y) { return x + y; });
 }
 
 template <class T, int bytes = vector_bytes>

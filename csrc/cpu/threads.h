@@ -43,10 +43,14 @@ void parallel_runs(int threads, Index count, const Body& body) {
 #if defined(_OPENMP)
   // All threads or one: libgomp ends the threads that a smaller team leaves idle, and torch would start them again.
   if (threads > 1 && count > 1) {
+    // Runs shrink towards the end, so that no thread waits long for the last one.
     const Index runs = min(count, threads * runs_per_thread);
+    const auto start = [&](Index index) {
+      const double left = double(runs - index) / runs;
+      return count - (runs - index) - Index((count - runs) * left * left);
+    };
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (Index index = 0; index < runs; ++index)
-      run(count * index / runs, count * (index + 1) / runs, omp_get_thread_num());
+    for (Index index = 0; index < runs; ++index) run(start(index), start(index + 1), omp_get_thread_num());
     return;
   }
 #endif

@@ -15,29 +15,50 @@ TAE_INLINE void fetch(const void* address, Index bytes) {
     __builtin_prefetch(static_cast<const char*>(address) + at, to_write, level);
 }
 
+// Two 16-bit integers in one lane. The product of two pairs is the sum of both halves' products, in 32 bits.
+using Pair = std::int32_t;
+
+template <class V>
+TAE_INLINE V multiply_add(V sum, V x, V y) { return sum + x * y; }
+
+// These are written in assembly because GCC 12 copies or spills the sums around the intrinsics. It also lets one
+// AVX-512 build serve processors with and without VNNI: bindings.cpp allows integers only on those that have it.
+#if defined(__AVX512F__)
+constexpr bool has_integer_products = true;
+TAE_INLINE Vec<Pair> multiply_add(Vec<Pair> sum, Vec<Pair> x, Vec<Pair> y) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+  return sum;
+}
+#elif defined(__AVX2__)
+constexpr bool has_integer_products = true;
+TAE_INLINE Vec<Pair> multiply_add(Vec<Pair> sum, Vec<Pair> x, Vec<Pair> y) {
+  Vec<Pair> product;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(x), "x"(y));
+  return sum;
+}
+#else
+constexpr bool has_integer_products = false;
+#endif
+
 // A piece of a product that stays in registers: sums[r] = sum_k left[r][k * step] * right[k], for k below `depth`.
 template <class T, int rows, int vectors>
 struct Tile {
   Vec<T> sums[rows][vectors];
 
-  // `right` is [depth, vectors]. For each cache line's worth of k it calls meanwhile(k), which can fetch later factors.
+  // `right` is [depth, vectors].
+  TAE_INLINE Tile(const T* const* left, Index step, const Vec<T>* right, Index depth) {
+    clear();
+    add(left, step, right, 0, depth);
+  }
+
+  // For each cache line's worth of k this calls meanwhile(k), which can prefetch later factors.
   template <class Meanwhile>
   TAE_INLINE Tile(const T* const* left, Index step, const Vec<T>* right, Index depth, const Meanwhile& meanwhile) {
-    TAE_UNROLL
-    for (int row = 0; row < rows; ++row) {  // with `= {}`, GCC would keep the sums in memory
-      TAE_UNROLL
-      for (int i = 0; i < vectors; ++i) sums[row][i] = Vec<T>{};
-    }
-    for (Index k = 0; k < depth;) {
+    constexpr Index line = line_bytes / sizeof(T);
+    clear();
+    for (Index k = 0; k < depth; k += line) {
       meanwhile(k);
-      for (const Index end = min<Index>(k + line_bytes / sizeof(T), depth); k < end; ++k, right += vectors) {
-        TAE_UNROLL
-        for (int row = 0; row < rows; ++row) {
-          const Vec<T> factor = splat(left[row][k * step]);
-          TAE_UNROLL
-          for (int i = 0; i < vectors; ++i) sums[row][i] += factor * right[i];
-        }
-      }
+      add(left, step, right, k, min(k + line, depth));
     }
   }
 
@@ -48,6 +69,28 @@ struct Tile {
     for (int row = 0; row < rows; ++row) {
       TAE_UNROLL
       for (int i = 0; i < vectors; ++i) use(row, i * lanes<T>, sums[row][i]);
+    }
+  }
+
+ private:
+  // With `= {}` in place of this, GCC would keep the sums in memory.
+  TAE_INLINE void clear() {
+    TAE_UNROLL
+    for (int row = 0; row < rows; ++row) {
+      TAE_UNROLL
+      for (int i = 0; i < vectors; ++i) sums[row][i] = Vec<T>{};
+    }
+  }
+
+  TAE_INLINE void add(const T* const* left, Index step, const Vec<T>* right, Index begin, Index end) {
+    right += begin * vectors;
+    for (Index k = begin; k < end; ++k, right += vectors) {
+      TAE_UNROLL
+      for (int row = 0; row < rows; ++row) {
+        const Vec<T> factor = splat(left[row][k * step]);
+        TAE_UNROLL
+        for (int i = 0; i < vectors; ++i) sums[row][i] = multiply_add(sums[row][i], factor, right[i]);
+      }
     }
   }
 };

@@ -1,8 +1,7 @@
-// Transposing a float32 matrix, which torch does an element at a time.
+// Transposes a square of numbers that is held in vectors, one row in each.
 #pragma once
 
-#include "dtypes.h"
-#include "threads.h"
+#include "simd.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 
@@ -23,25 +22,6 @@ TAE_INLINE void transpose_square(Vec<T>* square) {
     for (Index i = 0; i < lanes<T>; ++i) square[i] = dealt[i];
     transpose_square<T, 2 * done>(square);
   }
-}
-
-inline void transpose(const Transposition& call) {
-  constexpr Index side = lanes<float>, band = 8 * side;  // a band of rows stays in cache while its columns are read
-  parallel_for(call.threads, 0, ceil_div(call.rows, band), [call](Index index) {
-    const Index end = min((index + 1) * band, call.rows);
-    for (Index column = 0; column < call.columns; column += side) {
-      for (Index row = index * band; row < end; row += side) {
-        Vec<float> square[side];
-        TAE_UNROLL
-        for (Index i = 0; i < side; ++i)
-          square[i] = load(call.source + min(row + i, end - 1) * call.columns + column, call.columns - column);
-        transpose_square<float>(square);
-        TAE_UNROLL
-        for (Index i = 0; i < side; ++i)
-          if (column + i < call.columns) store(call.target + (column + i) * call.rows + row, square[i], end - row);
-      }
-    }
-  });
 }
 
 }  // namespace tae::TAE_INSTRUCTION_SET

@@ -1,8 +1,7 @@
-"""The C++ kernels of csrc/cpu around torch's matrix product. docs/cpu.md has the design."""
+"""The CPU backend: the order in which a forward and a backward call the C++ kernels. docs/cpu.md has the design."""
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +26,7 @@ def instruction_sets() -> list[str]:
 
 @cache
 def instruction_set() -> str:
+    """The build of the kernels that runs here."""
     return instruction_sets()[-1]
 
 
@@ -50,7 +50,7 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
     pooling.update(chunks.gate, score_bias=address(inputs.score_bias))
     pooling.update(summary=summary.data_ptr(), output=output.data_ptr())
     _for_each_chunk_of_keys(chunks, kept, training, kernels.encode, pooling)
-    if chunks.slots == 0:
+    if chunks.slots == 0:  # There was no chunk, but every document still needs its zeros.
         kernels.encode(**chunks.chunk(kept, None, 0, 0, range(chunks.topics)), **pooling)
     if tokens.real is not None:
         chunks.clear_unused(attention)
@@ -60,18 +60,22 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
 def _for_each_chunk_of_keys(
     chunks: Chunks, kept: Tensor, training: bool, kernel: Callable[..., None], keywords: dict[str, int]
 ) -> None:
-    in_place = training and not chunks.per_topic and chunks.slots == chunks.rows and chunks.dtype == chunks.product
+    """Projects each chunk, and calls `kernel` on its keys with these further keywords."""
+    # Where `kept` has a row for each slot in the keys' dtype, they are projected straight into it. Otherwise the kernel
+    # copies them there, or with per-topic weights stores their tanh.
+    in_place = training and not chunks.per_topic and chunks.slots == chunks.rows and chunks.dtype == chunks.key_dtype
     for begin, end in chunks.slot_ranges():
-        keep = None if not training else chunks.room_for_tanh(kept, begin, end) if chunks.per_topic else kept
-        states, place = chunks.states(begin, end), kept[begin:end] if in_place else None
-        for topics, key_weight in chunks.topic_ranges():
-            keys = chunks.keys(states, key_weight, place)
-            kernel(**chunks.chunk(keys, None if keys is place else keep, begin, end, topics), **keywords)
-            del keys  # so that the next product can have their memory
+        keep_in = None
+        if training and not in_place:
+            keep_in = chunks.room_for_tanh(kept, begin, end) if chunks.per_topic else kept
+        for topics, weight in chunks.topic_ranges():
+            keys = kept[begin:end] if in_place else chunks.key_buffer(end - begin, weight)
+            chunks.products.project(begin, end, weight, keys)
+            kernel(**chunks.chunk(keys, keep_in, begin, end, topics), **keywords)
 
 
 def _gate_backward(chunks: Chunks, saved: Saved, upstream: Upstream, needs: Needs, gradients: Gradients) -> None:
-    """The gradients of the gate's two weights. The kernels hold on to what the pooling's backward needs."""
+    """Sets the gradients of the gate's two weights. The kernels hold on to what the pooling's backward needs."""
     summary = saved.summary
     grad_logits, bottleneck = torch.empty_like(summary), summary.new_empty(summary.shape[0], chunks.gate["gate_dim"])
     grad_bottleneck = torch.empty_like(bottleneck)
@@ -99,7 +103,8 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
         queries=torch.zeros_like(chunks.queries),
         key_weight=torch.zeros_like(inputs.key_weight, dtype=chunks.wide) if needs.key_weight else None,
         score_weight=torch.zeros_like(chunks.score_weight),
-        gate_down=torch.zeros_like(inputs.gate_down) if inputs.with_vectors else None,  # which has no part in them
+        # The gate has no part in the topic vectors, so they give it a gradient of zeros.
+        gate_down=torch.zeros_like(inputs.gate_down) if inputs.with_vectors else None,
         gate_up=torch.zeros_like(inputs.gate_up) if inputs.with_vectors else None,
         score_bias=saved.attention.new_zeros(chunks.total) if needs.score_bias else None,
     )
@@ -114,10 +119,10 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
             grad_values=address(gradients.values),
             grad_score_bias=address(gradients.score_bias),
         )
-    by_slot = kernels.sum_by_slot if inputs.with_vectors else kernels.pool_backward
+    write_grad_scores = kernels.sum_by_slot if inputs.with_vectors else kernels.pool_backward
     for begin, end in chunks.slot_ranges() if needs.softmax else ():
         grad_scores = chunks.buffer("grad_scores", end - begin, chunks.topics, chunks.wide)
-        by_slot(**chunks.block(grad_scores, begin, end))
+        write_grad_scores(**chunks.block(grad_scores, begin, end))
         if needs.scoring:
             kept = tanh_cache.find(saved.kept, (begin, end)) if chunks.per_topic else saved.kept
             _scoring_backward(chunks, begin, end, kept, grad_scores, gradients)
@@ -129,32 +134,33 @@ def backward(inputs: Inputs, saved: Saved, upstream: Upstream, needs: Needs) -> 
 def _scoring_backward(
     chunks: Chunks, begin: int, end: int, kept: Tensor | None, grad_scores: Tensor, gradients: Gradients
 ) -> None:
-    """Takes one chunk's gradient from its scores through the keys, to the weights and to its rows."""
+    """Takes one chunk's gradient from its scores through the keys, to the weights and to its rows.
+
+    `kept` holds the keys, or with per-topic weights this chunk's tanh. If it is None, the keys are projected again.
+    """
     kernels, grad_values = chunks.kernels, gradients.values
     sums = {"grad_queries": address(gradients.queries), "grad_score_weight": address(gradients.score_weight)}
-    if gradients.key_weight is not None or kept is None:
-        states = chunks.states(begin, end)
-    copies: dict[int, Tensor] = {}  # of the states, in the form that a product needs
+    # The states' gradient is summed in the rows of `grad_values` themselves if they are wide and every one has a slot.
     in_place = chunks.dtype == chunks.wide and chunks.slots == chunks.rows
-    through_keys: Any = grad_values[begin:end] if grad_values is not None and in_place else None
-    holds_pooling = in_place and chunks.with_vectors  # the rows already have what comes through the topic vectors
+    has_pooling_term = in_place and chunks.with_vectors  # The topic vectors' backward has written those rows already.
+    if grad_values is not None:
+        grad_states = (
+            grad_values[begin:end] if in_place else chunks.buffer("grad_states", end - begin, chunks.width, chunks.wide)
+        )
 
-    for topics, key_weight in chunks.topic_ranges():
-        if kept is not None:
-            grad_keys = chunks.buffer("keys", end - begin, key_weight.shape[0], chunks.product)
-        else:  # the keys, until their gradient takes their place
-            grad_keys = chunks.keys(states, key_weight, None)
+    for topics, weight in chunks.topic_ranges():
+        grad_keys = chunks.key_buffer(end - begin, weight)
+        if kept is None:  # `score_backward` then reads the keys from this buffer, and overwrites them.
+            chunks.products.project(begin, end, weight, grad_keys)
         chunk = chunks.chunk(grad_keys, kept, begin, end, topics)
         kernels.score_backward(**chunk, **sums, grad_scores=grad_scores.data_ptr())
         if gradients.key_weight is not None:
-            chunks.add_outer(grad_keys, states, chunks.of_topics(gradients.key_weight, topics), copies)
-        if grad_values is None:
-            continue
-        if topics.start == 0 and not holds_pooling:
-            through_keys = chunks.project(grad_keys, key_weight, "through_keys", chunks.wide, through_keys)
-        else:
-            chunks.multiply(grad_keys, key_weight, through_keys, add=True)
+            grad_weight = chunks.rows_of_topics(gradients.key_weight, topics)
+            chunks.products.add_weight_gradient(begin, end, grad_keys, grad_weight)
+        if grad_values is not None:
+            add = topics.start > 0 or has_pooling_term
+            chunks.products.project_backward(begin, end, weight, grad_keys, grad_states, add)
 
-    if grad_values is not None and not holds_pooling:
-        add_pooling = kernels.add_rows if chunks.with_vectors else kernels.scatter
-        add_pooling(**chunks.block(through_keys, begin, end), grad_values=grad_values.data_ptr())
+    if grad_values is not None and not has_pooling_term:
+        add_pooling_term = kernels.add_rows if chunks.with_vectors else kernels.scatter
+        add_pooling_term(**chunks.block(grad_states, begin, end), grad_values=grad_values.data_ptr())

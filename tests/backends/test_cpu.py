@@ -4,7 +4,6 @@ import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 import torch
@@ -24,12 +23,11 @@ from problems import (
     step,
 )
 from tae_fast import TAE
-from tae_fast import products as cpu_products
-from tae_fast.backends import cpu, cpu_chunks, cpu_tanh_cache
+from tae_fast.backends import cpu, cpu_chunks, cpu_products, cpu_tanh_cache
 from tae_fast.tokens import Tokens
-from targets import CPU, CPU_VARIANTS
+from targets import CPU, CPU_INTEGERS, CPU_VARIANTS
 
-every_variant = pytest.mark.parametrize("kernels", CPU_VARIANTS, ids=str, indirect=True)
+every_variant = pytest.mark.parametrize("kernels", CPU_VARIANTS + CPU_INTEGERS, ids=str, indirect=True)
 
 
 def small_inputs():
@@ -51,17 +49,19 @@ def products(monkeypatch):
     """The number of multiplications in each of the backend's large matrix products."""
     sizes = []
 
-    def counted(function):
-        def call(left, right, *arguments, **keywords):
-            sizes.append(left.numel() * right.shape[1])
-            return function(left, right, *arguments, **keywords)
+    def count(route, method):
+        function = getattr(route, method)
 
-        return call
+        def call(self, begin, end, *arguments):
+            weight = arguments[-1 if method == "add_weight_gradient" else 0]
+            sizes.append((end - begin) * weight.numel())
+            return function(self, begin, end, *arguments)
 
-    for name in "_addmm", "onednn_product":
-        monkeypatch.setattr(cpu_products, name, counted(getattr(cpu_products, name)))
-    own = cpu_chunks._own_product
-    monkeypatch.setattr(cpu_chunks, "_own_product", lambda kernel, *a, **k: counted(partial(own, kernel))(*a, **k))
+        monkeypatch.setattr(route, method, call)
+
+    for route in cpu_products.TileProducts, cpu_products.TorchProducts:
+        for method in "project", "project_backward", "add_weight_gradient":
+            count(route, method)
     return sizes
 
 
@@ -81,20 +81,6 @@ def test_documents_across_chunks_and_threads(
     problem = make_problem(kernels, architecture, dtype=dtype, mask=mask, layout=layout, **sizes)
     if problem.mask is not None:
         problem.mask[[0, 3, 5]] = False
-    assert_accurate(problem, kernels)
-
-
-@pytest.mark.parametrize("kernels", CPU_VARIANTS[1:], ids=str, indirect=True)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
-@pytest.mark.parametrize("width, attention_dim", [(1, 1), (300, 32), (65, 47), (129, 80)])
-def test_our_own_products(kernels, monkeypatch, set_threads, dtype, width, attention_dim):
-    monkeypatch.setattr(cpu_chunks, "own_attention_dim", lambda: 256)
-    monkeypatch.setattr(cpu_chunks, "CHUNK_ROWS", 256)
-    for name in "project", "add_outer":
-        monkeypatch.delattr(cpu_products, name)
-    set_threads(2)
-    options = {"length": 331, "mask": "none", "extras": ["topic_vectors"], "dtype": dtype}
-    problem = make_problem(kernels, {"gate": "topic"}, width=width, attention_dim=attention_dim, **options)
     assert_accurate(problem, kernels)
 
 
@@ -183,52 +169,11 @@ def test_an_infinite_gradient_at_attention_of_zero_has_no_effect():
 @pytest.mark.parametrize("wrong, message", [({}, "row_bytes is missing"), ({"row_bytes": 8, "rows": 1}, "unknown")])
 def test_the_kernels_take_just_their_own_keywords(wrong, message):
     inputs = small_inputs()
-    batch = cpu_chunks.Batch(inputs.tokens, 3, cpu.instruction_set())
+    batch = cpu_chunks.Chunks(inputs, cpu.instruction_set())
     with pytest.raises(TypeError, match=message):
         batch.kernels.clear_unused(array=inputs.tokens.values.data_ptr(), **wrong)
     with pytest.raises(TypeError):
         batch.kernels.clear_unused(inputs.tokens.values.data_ptr(), 8)
-
-
-@pytest.fixture
-def onednn_shapes(monkeypatch):
-    """Takes oneDNN's product on any processor, and lists the shapes that it is given."""
-    if not torch.backends.mkldnn.is_available():
-        pytest.skip("this torch has no oneDNN")
-    shapes, product = [], cpu_products.onednn_product
-
-    def listed(left, right):
-        shapes.append((left.shape, right.shape))
-        return product(left, right)
-
-    monkeypatch.setattr(cpu_chunks, "own_attention_dim", lambda: 0)
-    monkeypatch.setattr(cpu_products, "onednn_is_faster", lambda: True)
-    monkeypatch.setattr(cpu_products, "onednn_product", listed)
-    return shapes
-
-
-@both_weightings
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("width, attention_dim", [(1, 1), (1, 9), (7, 1), (7, 33), (70, 9)])
-@pytest.mark.parametrize("mask", ["none", "holes"])
-def test_onednns_products(onednn_shapes, poison, monkeypatch, architecture, dtype, width, attention_dim, mask):
-    monkeypatch.setattr(cpu_chunks, "CHUNK_COLUMNS", 20)
-    sizes = {"batch": 8, "length": 640, "width": width, "topics": 3, "attention_dim": attention_dim}
-    problem = make_problem(CPU, architecture, dtype=dtype, mask=mask, **sizes)
-    assert_accurate(problem, CPU)
-    assert_identical(problem.run("native"), problem.run("native"))
-    assert onednn_shapes
-
-
-def test_onednn_meets_few_shapes_and_can_be_turned_off(onednn_shapes, monkeypatch):
-    layer = TAE(5, 2, attention_dim=3)
-    for length in range(200, 6000, 29):
-        step(layer, torch.randn(1, length, 5, requires_grad=True), None)
-    assert len(set(onednn_shapes)) == 3 * cpu_products.BLOCK // cpu_products.STEP
-    onednn_shapes.clear()
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    step(layer, torch.randn(1, 1000, 5, requires_grad=True), None)
-    assert not onednn_shapes
 
 
 @every_variant

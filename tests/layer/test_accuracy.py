@@ -120,7 +120,8 @@ def test_the_logarithm_of_tiny_attention(kernels, biased):
     weights = problem.run("reference", wanted=())["result weights"]
     assert 1e-37 < weights.min() < 1e-27
     problem.extras["weights"] = -1 / weights
-    assert (assert_accurate(problem, kernels)["result weights"] / weights - 1).abs().max() < 1e-3
+    tolerance = 1e-2 if kernels.integers and not biased else 1e-3  # TF32 is off by about 1e-4 of a score of 80.
+    assert (assert_accurate(problem, kernels)["result weights"] / weights - 1).abs().max() < tolerance
 
 
 def test_a_softmax_that_is_one_hot_beyond_float64(kernels):

@@ -4,17 +4,15 @@ Backends choose among forms of tanh by the sizes of numbers, so these batches mi
 """
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
-from accuracy import misses
+from accuracy import misses_of_one_document
 from problems import ARCHITECTURES, EXTRAS, LAYOUTS, assert_accurate, make_problem
 from tae_fast.backends import cpu_chunks
 
 SHARED = ARCHITECTURES["shared-topic"]
-FLUSHED = 1e-36  # the CPU kernels count subnormal numbers as 0, and a softmax here can be that peaked
 TOKEN_SCALES = 1e-5, 1e-3, 1e-2, 1, 1, 6, 100
 
 
@@ -40,29 +38,6 @@ def mixed_problem(target, seed):
     return problem
 
 
-def _only(document, tensor):
-    return tensor * (torch.arange(len(tensor), device=tensor.device) == document).view(-1, *[1] * (tensor.dim() - 1))
-
-
-def misses_of_one_document(problem, target, document):
-    """With a loss on this document only, its results in the batch are judged as if it had been alone."""
-    own = slice(document, document + 1)
-    extras = {name: _only(document, tensor) for name, tensor in problem.extras.items()}
-    found = replace(problem, grad_output=_only(document, problem.grad_output), extras=extras).run(target.backend)
-    by_document = {name for name in found if name == "output" or name.startswith("result")}
-    by_document |= {"hidden"} if problem.index is None else set()
-    alone = replace(
-        problem,
-        tensors={name: tensor[own] if name in by_document else tensor for name, tensor in problem.tensors.items()},
-        extras={name: tensor[own] for name, tensor in problem.extras.items()},
-        mask=problem.mask[own],
-        index=None if problem.index is None else problem.index[own],
-        grad_output=problem.grad_output[own],
-    )
-    found = {name: tensor[own] if name in by_document else tensor for name, tensor in found.items()}
-    return misses(found, alone, cancelling=True, flushed=FLUSHED if target.module == "cpu" else 0.0)
-
-
 @pytest.fixture
 def cut_up(monkeypatch):
     """Sets the CPU backend's threads and its chunks' size."""
@@ -70,7 +45,6 @@ def cut_up(monkeypatch):
     def choose(threads, rows):
         torch.set_num_threads(threads)
         monkeypatch.setattr(cpu_chunks, "CHUNK_ROWS", rows)
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # whose chunks have a size of their own
 
     before = torch.get_num_threads()
     yield choose

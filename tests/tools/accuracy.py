@@ -1,6 +1,7 @@
 """The accuracy rule of docs/interface.md."""
 
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
@@ -8,6 +9,7 @@ from tae_fast import functional, reference
 
 HALVES = torch.bfloat16, torch.float16
 FLOOR = {torch.float64: 1e-10, torch.float32: 2e-5, **{half: 2 * torch.finfo(half).eps for half in HALVES}}
+FLUSHED = 1e-36  # the CPU kernels count subnormal numbers as 0, and a softmax here can be that peaked
 ORDERS = 4  # of summation, beside the given one
 
 
@@ -19,7 +21,7 @@ def misses(found, problem, cancelling=False, flushed=0.0):
     gradient that plain PyTorch gets right. A tensor whose whole true norm is below `flushed` may be zeros.
     """
     floor = FLOOR[found["output"].dtype]
-    plain, truth = problem.run("reference"), problem.to(torch.float64).run("reference")
+    plain, truth = run_plain(problem), problem.to(torch.float64).run("reference")
     for name, tensor in found.items():
         assert tensor.shape == truth[name].shape and tensor.dtype == plain[name].dtype, name
     norms = {name: _norm(truth[name]) for name in found}
@@ -38,7 +40,7 @@ def misses(found, problem, cancelling=False, flushed=0.0):
     for seed in range(ORDERS):
         if missed:
             other = _reordered(problem, seed)
-            missed = missed_after(other.run("reference"), other.to(torch.float64).run("reference"))
+            missed = missed_after(run_plain(other), other.to(torch.float64).run("reference"))
     if missed and cancelling:
         for name, terms in _sizes_of_terms(problem.to(torch.float64)).items():
             if name in missed:
@@ -49,6 +51,64 @@ def misses(found, problem, cancelling=False, flushed=0.0):
         for name, allowed in missed.items()
         if not errors[name] <= allowed
     }
+
+
+def _only(document, tensor):
+    return tensor * (torch.arange(len(tensor), device=tensor.device) == document).view(-1, *[1] * (tensor.dim() - 1))
+
+
+def misses_of_one_document(problem, target, document):
+    """With a loss on this document only, its results in the batch are judged as if it had been alone."""
+    own = slice(document, document + 1)
+    extras = {name: _only(document, tensor) for name, tensor in problem.extras.items()}
+    found = replace(problem, grad_output=_only(document, problem.grad_output), extras=extras).run(target.backend)
+    by_document = {name for name in found if name == "output" or name.startswith("result")}
+    by_document |= {"hidden"} if problem.index is None else set()
+    alone = replace(
+        problem,
+        tensors={name: tensor[own] if name in by_document else tensor for name, tensor in problem.tensors.items()},
+        extras={name: tensor[own] for name, tensor in problem.extras.items()},
+        mask=problem.mask[own],
+        index=None if problem.index is None else problem.index[own],
+        grad_output=problem.grad_output[own],
+    )
+    found = {name: tensor[own] if name in by_document else tensor for name, tensor in found.items()}
+    return misses(found, alone, cancelling=True, flushed=FLUSHED if target.module == "cpu" else 0.0)
+
+
+def run_plain(problem):
+    """What the rule calls plain PyTorch: the reference, with TF32 in the key projection where torch allows that."""
+    hidden = problem.tensors["hidden"]
+    switch = torch.backends.cuda.matmul if hidden.is_cuda else torch.backends.mkldnn.matmul
+    if hidden.dtype != torch.float32 or switch.fp32_precision not in ("tf32", "bf16"):
+        return problem.run("reference")
+    with mock.patch.object(reference, "score", _score_in_tf32):
+        return problem.run("reference")
+
+
+def _to_tf32(tensor):
+    """Rounds to TF32's 10 bits of mantissa."""
+    rounded = ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+    return rounded.where(tensor.isfinite(), tensor)
+
+
+class _ProjectionInTF32(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, states, weight):
+        ctx.factors = states, weight = _to_tf32(states), _to_tf32(weight)
+        return states @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad_keys):
+        (states, weight), grad_keys = ctx.factors, _to_tf32(grad_keys)
+        return grad_keys @ weight, grad_keys.T @ states
+
+
+def _score_in_tf32(hidden, queries, key_weight, score_weight):
+    """`reference.score`, with the factors of the key projection and of its two gradients rounded to TF32."""
+    keys = _ProjectionInTF32.apply(hidden.flatten(0, 1), key_weight.flatten(0, -2))
+    keys = keys.view(*hidden.shape[:2], -1, queries.shape[1])  # [B, L, N or 1, A]
+    return ((queries + keys).tanh() * score_weight).sum(3).mT
 
 
 def _norm(tensor):

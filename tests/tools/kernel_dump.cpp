@@ -78,11 +78,12 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
   kernels.sum_by_slot(merging.batch, of_vectors, {0, slots, by_slot.data(), wide});
   kernels.add_rows(merging.batch, {0, slots, through_keys.data(), wide}, direct.data());
 
-  Wide left = noise<T>(slots * size), right = noise<T>(size * width), product(slots * width);
-  kernels.multiply(batch, {left.data(), right.data(), product.data(), slots, size, width, false});
-  kernels.outer(batch, {left.data(), product.data(), right.data(), slots, size, width, true});
+  Wide weight = noise<T>(size * width), projected(slots * size), grad_states(slots * width), grad_weight(weight);
+  kernels.project(batch, {0, slots, size, projected.data(), weight.data(), false});
+  kernels.project_backward(batch, {0, slots, size, projected.data(), weight.data(), false}, {grad_states.data(), false});
+  kernels.add_weight_gradient(batch, {0, slots, size, projected.data(), grad_weight.data(), false});
 
-  for (const Wide& result : {attention, summary, grad_logits, grad_bottleneck, merged, right})
+  for (const Wide& result : {attention, summary, grad_logits, grad_bottleneck, merged, grad_states, grad_weight})
     print(sizeof(T), result);
   // These depend on what was rounded to the batch's dtype.
   for (const Wide& result : {by_slot, keys, grad_queries, grad_score_weight, grad_bias}) print(sizeof(S), result);
@@ -103,7 +104,4 @@ int main() {
         dump<std::uint16_t, float>(Dtype::bfloat16, 0x3f00, per_topic, size == 35, query_size, size);
         dump<std::uint16_t, float>(Dtype::float16, 0x3b00, per_topic, size == 35, query_size, size);
       }
-  std::vector<float> source = noise<float>(37 * 21), target(source.size());
-  kernels.transpose({source.data(), target.data(), 37, 21, 1});
-  print(sizeof(float), target);
 }
