@@ -1,11 +1,34 @@
 // Memory for the kernels' arrays.
 #pragma once
 
+#include <memory>
 #include <new>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 
 #include "kernels.h"
 
 namespace tae {
+
+// Asks for memory that will soon be read.
+inline void prefetch(const void* start, Index bytes) {
+  for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(start) + i, 0, 2);
+}
+
+inline void prefetch_row(const Table& table, Index row, Index width) {
+  const Index bytes = width * (table.is_float16 ? 2 : 4);
+  prefetch(static_cast<const char*>(table.rows) + row * bytes, bytes);
+}
+
+// A table that is read at random costs fewer page faults and address translations on huge pages.
+inline void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] std::size_t bytes) {
+#if defined(__linux__)
+  constexpr std::size_t page = 1 << 21;
+  if (std::align(page, page, start, bytes)) madvise(start, bytes / page * page, MADV_HUGEPAGE);
+#endif
+}
 
 // An array that starts on a cache line and is not initialised, so that a page which is never used costs nothing.
 template <class T>
@@ -25,6 +48,7 @@ class Buffer {
     if (count > capacity) {
       T* larger = static_cast<T*>(::operator new(count * sizeof(T), cache_line));
       ::operator delete(items, cache_line);
+      prefer_huge_pages(larger, count * sizeof(T));
       items = larger, capacity = count;
     }
     return items;

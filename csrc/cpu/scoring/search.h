@@ -5,7 +5,7 @@
 #include <limits>
 #include <vector>
 
-#include "kernels.h"
+#include "buffer.h"
 
 namespace tae {
 
@@ -45,11 +45,6 @@ class Highest {
 inline Highest highest_logits(const ScoringKernels& kernels, const Network& network, const float* features, float* bounds,
                               Index places, Index k) {
   const auto label_of = [&](Index place) { return label_at(place / widest, place % widest, network.groups); };
-  const Index row_bytes = network.width * (network.head.is_float16 ? 2 : 4);
-  const auto prefetch = [&](Index label) {
-    for (Index i = 0; i < row_bytes; i += 64)
-      __builtin_prefetch(static_cast<const char*>(network.head.rows) + label * row_bytes + i);
-  };
 
   // The labels with the highest bounds are likely to be the best, so their logits set a high threshold for the rest.
   Highest likeliest(k), best(k);
@@ -60,7 +55,7 @@ inline Highest highest_logits(const ScoringKernels& kernels, const Network& netw
   const auto score_candidates = [&] {
     constexpr std::size_t ahead = 4;  // A row is fetched this many turns before it is used.
     for (std::size_t i = 0; i < candidates.size(); ++i) {
-      if (i + ahead < candidates.size()) prefetch(label_of(candidates[i + ahead]));
+      if (i + ahead < candidates.size()) prefetch_row(network.head, label_of(candidates[i + ahead]), network.width);
       const Index place = candidates[i], label = label_of(place);
       if (!(bounds[place] < best.threshold())) best.offer(kernels.logit(network, features, label), label);
       bounds[place] = -std::numeric_limits<float>::infinity();

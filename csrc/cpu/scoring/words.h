@@ -71,9 +71,12 @@ class Vocabulary {
     bag.marked.assign(" ").append(word, 0, end).append(" ");
     bag.starts.insert(bag.starts.end(), {1 + end, 2 + end});
     const Index count = Index(bag.starts.size()) - rules.ngram_length;
+    const auto ngram = [&](Index i) {
+      return std::string_view(bag.marked).substr(bag.starts[i], bag.starts[i + rules.ngram_length] - bag.starts[i]);
+    };
+    for (Index i = 0; i < count; ++i) ngrams.prefetch(ngram(i));
     for (Index i = 0; i < count; ++i) {
-      const std::size_t begin = bag.starts[i], size = bag.starts[i + rules.ngram_length] - begin;
-      const Index found = ngrams.find(std::string_view(bag.marked).substr(begin, size));
+      const Index found = ngrams.find(ngram(i));
       if (found >= 0) bag.rows.push_back({first_word_row + words.size() + found, float(1 / std::sqrt(count))});
     }
     if (row == unknown_row && 2 * Index(bag.rows.size()) < count) bag.rows.clear();
@@ -81,6 +84,7 @@ class Vocabulary {
 
   const float* compute(Bag& bag, float* state) const {
     float* keys = bag.keys.reserve(padded(network.attention_dim * (network.per_topic ? network.topics : 1)));
+    for (const WeightedRow& term : bag.rows) prefetch_row(network.embedding, term.row, network.width);
     kernels.compute_state(network, bag.rows.data(), bag.rows.size(), keys, state);
     return state;
   }
@@ -138,7 +142,10 @@ class Vocabulary {
     bag.numbering.reset(text.size());
     for (Index place = 0; place < Index(text.size()); ++place) {
       const Index number = bag.numbering.add(text[place]);
-      if (number == Index(bag.words.size())) bag.words.push_back({place, 0, true});
+      if (number == Index(bag.words.size())) {
+        bag.words.push_back({place, 0, true});
+        words.prefetch(text[place]);
+      }
       ++bag.words[number].count;
     }
     for (Index number = 0; number < bag.numbering.size(); ++number) {
@@ -150,7 +157,7 @@ class Vocabulary {
       }
       if (rules.prior && !word.known) continue;
       const float* state = found < 0 && word.known ? compute(bag, uncached(bag)) : state_of(row, bag);
-      for (Index i = 0; i < state_size(network); i += widest) __builtin_prefetch(state + i, 0, 2);
+      prefetch(state, state_size(network) * sizeof(float));
       bag.words[bag.tokens.size()] = word;
       bag.tokens.push_back({state, score_bias(row, word)});
       bag.known_places += word.known ? word.count : 0;
