@@ -6,6 +6,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from tae_fast.classify.data.vocabulary import Vocabulary
+from tae_fast.classify.data.words import locate_first
 from tae_fast.classify.scoring.scorer import Reasons, Words
 
 MOST_WORDS = 5  # The evidence for a label has at most this many words.
@@ -64,7 +65,8 @@ def evidence(text: str, words: Words, reasons: Reasons, vocabulary: Vocabulary, 
     if in_order:
         return strongest(text, read(text, words, reasons, vocabulary, in_order))
     chosen = _choose(reasons.contributions * reasons.known, reasons.places, 1)
-    return _spans(text, chosen, vocabulary.locate(text))
+    places = list({place for row in chosen for place, _ in row})
+    return _spans(text, chosen, dict(zip(places, locate_first(text, words, places, vocabulary.rules), strict=True)))
 
 
 def _choose(weights: np.ndarray, places: np.ndarray, sign: int) -> list[list[tuple[int, float]]]:

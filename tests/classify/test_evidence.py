@@ -12,7 +12,7 @@ from classify.paths import STORED, TINY
 from tae_fast.classify import evidence, fit, load
 from tae_fast.classify.data.corpus import read_corpus
 from tae_fast.classify.data.pieces import Pieces
-from tae_fast.classify.data.words import locate_words, normalize, split_words
+from tae_fast.classify.data.words import RULES, locate_first, locate_words, normalize, split_words
 from tae_fast.classify.errors import InputError
 
 CORPUS = read_corpus(TINY)
@@ -72,6 +72,16 @@ def test_each_word_is_found_where_it_is_written(rules, text):
         assert 0 <= start < end <= len(text)
         assert read(word) in read(text[start:end])
         assert len(read(text[start + 1 : end - 1])) < max(1, len(read(word)))  # and no letter more
+
+
+@pytest.mark.parametrize("rules", RULES)
+@given(st.lists(st.sampled_from([*"aAb+#&, \n\x1c\u00a0\u0301é雪😀™", "ab", " a ", "&amp;", "&eacute;"])).map("".join))
+@example(AWKWARD)
+@example("rainbow, Rain rain")
+def test_searching_for_a_word_finds_its_first_place(rules, text):
+    words, spans = split_words(text, rules), list(locate_words(text, rules))
+    places = [words.index(word) for word in words]
+    assert locate_first(text, words, places, rules) == [spans[place] for place in places]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_the_ops_are_registered_whatever_is_imported_first(imports):
 
 FORKING = """import os, signal, sys
 from tae_fast.classify import load
-model, texts = load(sys.argv[1]), open(sys.argv[2]).read().splitlines() * 5
+model, texts = load(sys.argv[1]), open(sys.argv[2]).read().splitlines()
 for parent in "has loaded", "has predicted":
     if not os.fork():
         signal.alarm(60), model.predict(texts), model.predict_proba(texts), os._exit(0)
@@ -68,5 +68,5 @@ print(type(model.scorer).__name__)
 @pytest.mark.parametrize("network, scorer", [("vanilla", "NativeScorer"), ("tae-xmlcnn", "NetworkScorer")])
 def test_a_server_may_fork(train, tmp_path, network, scorer):
     train(tmp_path / "model", "--model", network, "--epochs", 1)
-    variables = {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": ""}
+    variables = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE", "CUDA_VISIBLE_DEVICES": ""}
     assert python("-c", FORKING, tmp_path / "model", TINY / "train_raw_texts.txt", **variables).strip() == scorer

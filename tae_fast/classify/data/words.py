@@ -1,7 +1,7 @@
 """Splitting a text into words, and finding where each word stands in it.
 
 A stored model depends on the rules by which it was trained. So a change to them needs a new `Rules.version`, and the
-old rules need new names, to which `storage.format.MIGRATIONS` renames them.
+old rules need new names, to which `storage.migrations` renames them.
 """
 
 import re
@@ -228,6 +228,11 @@ def _blank_punctuation(text: str, rules: Rules) -> str:
     return text.encode(errors="replace").translate(_ASCII_TABLE).decode()
 
 
+def _is_plain(blanked: str, rules: Rules) -> bool:
+    """Whether whatever stands between the spaces of a text from `_blank_punctuation` is a word as it stands."""
+    return not rules.only_spaces and blanked.isascii() and "+" not in blanked and "#" not in blanked
+
+
 def _split_mostly_ascii(text: str, flagged: bytes, words_of: _PieceCache) -> list[str]:
     """Looks up only the pieces in which `flagged` has a question mark. All the others are words as they stand."""
     words: list[str] = []
@@ -247,7 +252,7 @@ def split_words(text: str, rules: str = "standard") -> list[str]:
     if "&" in text and chosen.version >= 4:
         text = references.decode(text)
     text = _blank_punctuation(text, chosen)
-    if not chosen.only_spaces and text.isascii() and "+" not in text and "#" not in text:
+    if _is_plain(text, chosen):
         return text.split()
     words_of = _WORD_CACHES[rules]
     if not chosen.only_spaces and chosen.version > 1:
@@ -270,3 +275,29 @@ def locate_words(text: str, rules: str = "standard") -> Iterator[Span]:
     if "&" in text and RULES[rules].version >= 4:
         return references.spans_as_written(text, _locate_decoded(references.decode(text), rules))
     return _locate_decoded(text, rules)
+
+
+def locate_first(text: str, words: list[str], places: Iterable[int], rules: str = "standard") -> list[Span]:
+    """What `locate_words` gives at some places, each the first of its word. `words` are those of `split_words`.
+
+    Searching for a few words is far faster than walking through all of them.
+    """
+    if "&" in text and RULES[rules].version >= 4:
+        return list(references.spans_as_written(text, _locate_first(references.decode(text), words, places, rules)))
+    return _locate_first(text, words, places, rules)
+
+
+def _locate_first(text: str, words: list[str], places: Iterable[int], rules: str) -> list[Span]:
+    text = f" {_blank_punctuation(text, RULES[rules])} "
+    if _is_plain(text, RULES[rules]):
+        return [(start := text.find(f" {words[place]} "), start + len(words[place])) for place in places]
+    pieces, spans = text.split(), []
+    words_through = list(accumulate(map(len, map(_WORD_CACHES[rules].__getitem__, pieces))))
+    for place in places:
+        number = bisect_right(words_through, place)
+        piece, offset = pieces[number], text.find(pieces[number])
+        while not (text[offset - 1].isspace() and text[offset + len(piece)].isspace()):
+            offset = text.find(piece, offset + len(piece))
+        start, end = _SPAN_CACHES[rules][piece][place - words_through[number]]
+        spans.append((offset - 1 + start, offset - 1 + end))
+    return spans
