@@ -272,10 +272,7 @@ class Classifier:
         """An HTML page that shades the words of `text` by what they add to a label, or by a topic's attention."""
         self._require_topics("explanation")
         [text] = as_texts([text])
-        [ranking] = self.predict([text], explain.MOST_LABELS)
-        count = max(explain.FEWEST_LABELS, len(_passing(ranking, self.threshold or 0.5).labels))
-        labels, scores = ranking.labels[:count], ranking.scores[:count]
-        return explain.page(self.settings.title, text, labels, scores, self.reading(text, labels))
+        return explain.page(self, text)
 
 
 def _passing(prediction: Prediction, threshold: float) -> Prediction:

@@ -1,25 +1,28 @@
 """A page that shows a text once, and shades its words by the label or the topic that the reader picks.
 
-The page has no script. A label or a topic is a *view*, with a radio button. Each word carries its shade in view v as
-the CSS variable `--v`, and a rule for each button picks the variable that counts. The style sheet holds only numbers.
+The page has no script. Each label and each topic has a radio button, and a CSS rule for each button picks the shades
+that `shading.py` gave the words. The server's page is made of the same sections.
 """
 
 import base64
 import hashlib
 from collections.abc import Iterator
-from html import escape
-from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tae_fast.classify.data.words import whole_glyphs
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.evidence import WEAKEST, Reading, Span, strongest
+from tae_fast.classify.shading import as_html, shade
 
-FEWEST_LABELS, MOST_LABELS = 5, 50
-PALEST = 4  # percent of the darkest shade; a paler one is left out
-# A browser lays out only the blocks in view. A block ends with a line of the text if it can, and else at twice this.
-BLOCK = 500  # words
-SURPLUS = 0.005  # of attention over the topics' mean, from which a word sets a topic apart
+if TYPE_CHECKING:
+    from tae_fast.classify.classifier import Classifier
+
+MIN_LABELS = 5  # So many labels are listed however low they score.
+MAX_LABELS = 50  # Each listed label adds a shade to every word, and so to the page's size.
+MIN_SURPLUS = 0.005  # A word sets a topic apart if the topic's attention to it is this far above the topics' mean.
+MAX_LISTED_CHARACTERS = 40  # A longer word is shortened where it is listed.
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 0 auto; padding: 0 1rem; color: #1a1a1a;
@@ -30,9 +33,13 @@ small, .note { color: #595959; font-size: .85rem }
 fieldset { border: 0; margin: .75rem 0; padding: 0; min-width: 0 }
 label { display: flex; gap: .5rem; align-items: center; padding: .3rem .5rem; cursor: pointer; overflow-wrap: anywhere }
 label > :nth-child(2) { flex: 1; text-align: left }
+label > small, .row > small { flex: none }
 input { margin: 0; flex: none }
+code { display: block; width: fit-content; color: #595959; font-size: .8rem }
 meter { width: 3.5rem; flex: none }
 #tabs { display: flex; border-bottom: 1px solid #ccc }
+.row { display: flex; gap: .5rem; align-items: center; padding: .3rem .5rem; overflow-wrap: anywhere }
+.row > span { flex: 1 }
 .view { border-radius: 6px; position: relative }
 .view:has(:checked) { background: #f1f1f1 }
 .view p { margin: 0; padding: 0 .5rem .4rem 1.8rem; font-size: .9rem; overflow-wrap: anywhere }
@@ -52,14 +59,16 @@ main { padding: .4rem 0 2rem }
 #text :target { outline: 2px solid }
 @media (max-width: 44rem) { body { display: block } aside { max-height: 40vh; background: #fff } }
 """
-PAGE = """<!doctype html>
+DOCUMENT = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width">
-<title>Why this label?</title>
+<title>{title}</title>
 <style>{style}</style>
-<aside>
+{body}</html>
+"""
+EXPLANATION = """<aside>
 <h1>Why this label?</h1>
 <small>{title}</small>
 <fieldset id="tabs" aria-label="Shade by">
@@ -78,112 +87,114 @@ PAGE = """<!doctype html>
 <span class="key against">against</span> the chosen label.</span>
 <span class="topics">The chosen topic's <span class="key for">attention</span>. Beside each topic stand the words to
 which it attends more than the others do.</span> {notes}</p>
-<div id="text" lang="" dir="auto"><p>{text}</p></div>
+<div id="text" lang="" dir="auto">{text}</div>
 </main>
-</html>
 """
-UNKNOWN = 'The model does not know the <span class="unknown">dotted</span> words.'
-UNREAD = "It stops reading where the text turns grey."
+UNKNOWN_NOTE = 'The model does not know the <span class="unknown">dotted</span> words.'
+UNREAD_NOTE = "It stops reading where the text turns grey."
 
 
-def _html(text: str) -> str:
-    """A browser would turn a bare carriage return into a line feed, and drop a NUL."""
-    return escape(text).replace("\r", "&#13;").replace("\0", "\N{REPLACEMENT CHARACTER}")
+class Section(NamedTuple):
+    """A part of a page, with the CSS that it needs beyond `STYLE`."""
+
+    html: str
+    style: str = ""
 
 
-def _stretches(reading: Reading) -> Iterator[tuple[int, int, tuple[int, ...]]]:
-    """The text in parts that do not overlap, as a pair of characters and its halves do, each with its units."""
-    edges = sorted({edge for span in reading.spans for edge in span})
-    numbers = {edge: number for number, edge in enumerate(edges)}
-    covering: list[tuple[int, ...]] = [()] * (len(edges) - 1)
-    for (start, end), unit in zip(reading.spans, reading.units.tolist(), strict=True):
-        for number in range(numbers[start], numbers[end]):
-            covering[number] += (unit,)
-    return ((start, end, units) for (start, end), units in zip(pairwise(edges), covering, strict=True) if units)
+def document(title: str, *sections: Section) -> str:
+    """A whole page. Its policy lets the browser load nothing and run nothing, and allows only this style sheet."""
+    style = STYLE + "".join(section.style for section in sections)
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'self'"
+    return DOCUMENT.format(policy=policy, title=title, style=style, body="".join(section.html for section in sections))
 
 
-def _shades(reading: Reading, kinds: list[tuple[int, ...]]) -> np.ndarray:
-    """[kinds, views], in percent of each view's strongest. A kind is the units that cover some stretch."""
-    values = np.concatenate([reading.contributions * reading.known, reading.attention]).T
-    starts = np.cumsum([0, *map(len, kinds[:-1])])
-    sums = np.add.reduceat(values[[unit for kind in kinds for unit in kind]], starts)
-    shades = np.rint(100 * sums / np.maximum(np.abs(sums).max(0), 1e-30)).astype(int)
-    return shades * (np.abs(shades) >= PALEST)
+def _listed_labels(classifier: "Classifier", text: str) -> dict[str, float]:
+    """The score of each label that reaches the tuned threshold, and of at least the `MIN_LABELS` likeliest."""
+    [(labels, scores)] = classifier.predict([text], MAX_LABELS)
+    count = max(MIN_LABELS, sum(score >= (classifier.threshold or 0.5) for score in scores))
+    return dict(zip(labels[:count], scores[:count], strict=True))
 
 
-def _shaded(text: str, reading: Reading, linked: set[int]) -> tuple[str, list[str], list[str]]:
-    """The text's HTML, the rules that shade it, and the notes that it needs."""
-    parts, done, count = [], 0, 0
-    notes: dict[str, None] = {}
-    kinds: dict[tuple[int, ...], int] = {}
-    known = reading.known.tolist()
-    for start, end, units in _stretches(reading):
-        classes, anchor = f"w{kinds.setdefault(units, len(kinds))}", f' id="at{start}"' if start in linked else ""
-        if not any(known[unit] for unit in units):
-            classes, notes[UNKNOWN] = f"{classes} unknown", None
-        gap = _html(text[done:start])
-        if count >= BLOCK and ("\n" in gap or count >= 2 * BLOCK):
-            cut = gap.rfind("\n") + 1 or len(gap)
-            gap, count = f"{gap[:cut]}</p><p>{gap[cut:]}", 0
-        parts.append(f'{gap}<span class="{classes}"{anchor}>{_html(text[start:end])}</span>')
-        done, count = end, count + 1
-    rest = _html(text[done:])
-    if reading.cut and any(map(str.isalnum, text[done:])):
-        rest, notes[UNREAD] = f'<span class="unread">{rest}</span>', None
-    rules = []
-    for kind, shades in enumerate(_shades(reading, list(kinds))):
-        if views := shades.nonzero()[0].tolist():
-            rules.append(f".w{kind}{{{';'.join(map('--{}:{}'.format, views, shades[views].tolist()))}}}")
-    return "".join(parts) + rest, rules, list(notes)
+def _label_caption(classifier: "Classifier", label: str, score: float) -> str:
+    name = classifier.name_of(label)
+    identifier = f'<code dir="auto">{as_html(label)}</code>' if name != label else ""
+    meter = f'<meter value="{score:.3f}"></meter><small>{score:.3f}</small>'
+    return f"<span><bdi>{as_html(name)}</bdi>{identifier}</span>{meter}"
 
 
-def _word(text: str) -> str:
-    return f"<bdi>{_html(text if len(text) <= 40 else text[:39] + '…')}</bdi>"
+def _listed_word(word: str) -> str:
+    [(_, end)] = whole_glyphs(word, [(0, min(len(word), MAX_LISTED_CHARACTERS))])
+    return f"<bdi>{as_html(word[:end])}{'…' if end < len(word) else ''}</bdi>"
 
 
-def _links(heading: str, words: list[Span]) -> str:
-    links = [f'<a href="#at{w["start"]}">{_word(w["text"])}</a>&nbsp;<small>{w["weight"]:+.2f}</small>' for w in words]
+def _word_links(heading: str, words: list[Span]) -> str:
+    links = [
+        f'<a href="#at{word["start"]}">{_listed_word(word["text"])}</a>&nbsp;<small>{word["weight"]:+.2f}</small>'
+        for word in words
+    ]
     return f"<p>{heading}: {', '.join(links) or 'no word stands out'}</p>"
 
 
-def _view(number: int, group: str, checked: bool, caption: str, details: str = "") -> str:
-    button = f'<input type="radio" name="{group}" id="view{number}"{" checked" * checked}>'
+def _radio_button(view: int, group: str, checked: bool, caption: str, details: str = "") -> str:
+    """`group` is "label" or "topic". The `details` are shown while the button is checked."""
+    button = f'<input type="radio" name="{group}" id="view{view}"{" checked" if checked else ""}>'
     return f'<div class="view"><label>{button}{caption}</label>{details}</div>'
 
 
-def _favourites(text: str, reading: Reading) -> Iterator[str]:
-    """Topics share their attention to the words that matter most, which hides how they differ."""
-    for surplus in (reading.attention - reading.attention.mean(0)) * reading.known:
+def _topic_captions(text: str, reading: Reading) -> Iterator[str]:
+    """All topics attend to the words that matter most, so each is shown with those that it favours over the others."""
+    for number, surplus in enumerate((reading.attention - reading.attention.mean(0)) * reading.known, 1):
         best = np.argsort(-surplus, kind="stable")[:3]
-        places = reading.firsts[best[surplus[best] >= SURPLUS]]
-        yield ", ".join(_word(text[slice(*reading.spans[place])]) for place in places)
+        places = reading.firsts[best[surplus[best] >= MIN_SURPLUS]]
+        words = ", ".join(_listed_word(text[slice(*reading.spans[place])]) for place in places)
+        yield f"<span>Topic {number} <small>{words}</small></span>"
 
 
-def page(title: str, text: str, labels: list[str], scores: list[float], reading: Reading) -> str:
+def _picking_rule(view: int, group: str) -> str:
+    """Shades the text by this view while its button is checked. `body:has` would make a browser search the text."""
+    return f"aside:has(#by-{group}:checked):has(#view{view}:checked) + main #text span{{--shade:var(--{view},0)}}"
+
+
+def explanation(classifier: "Classifier", text: str) -> Section:
+    """The text's labels and the model's topics, beside the shaded text."""
+    scores = _listed_labels(classifier, text)
+    reading = classifier.reading(text, list(scores))
     if not any(start < end for start, end in reading.spans):
         raise InputError("the text holds no word")
-    pros, cons = strongest(text, reading), strongest(text, reading, -1)
-    for pro, con in zip(pros, cons, strict=True):  # beside a strong word for a label, faint ones against it are noise
-        con[:] = [word for word in con if not pro or -word["weight"] > WEAKEST * pro[0]["weight"]]
-    shaded, rules, notes = _shaded(text, reading, {word["start"] for words in pros + cons for word in words})
-    views: list[str] = []
-    for label, score, pro, con in zip(labels, scores, pros, cons, strict=True):
-        caption = f'<bdi>{_html(label)}</bdi><meter value="{score:.3f}"></meter><small>{score:.3f}</small>'
-        views.append(_view(len(views), "label", not views, caption, _links("For", pro) + _links("Against", con)))
-    for topic, words in enumerate(_favourites(text, reading)):
-        views.append(_view(len(views), "topic", not topic, f"<span>Topic {topic + 1} <small>{words}</small></span>"))
-    for view in range(len(views)):
-        tab = "label" if view < len(labels) else "topic"
-        chosen = f"aside:has(#by-{tab}:checked):has(#view{view}:checked)"  # `body:has` would search the whole text
-        rules.append(f"{chosen} + main #text span{{--shade:var(--{view},0)}}")
-    style = STYLE + "\n".join(rules)
-    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    return PAGE.format(
-        policy=f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'",
-        style=style,
-        title=_html(title),
-        labels="\n".join(views[: len(labels)]),
-        topics="\n".join(views[len(labels) :]),
+    labels, linked = [], set()
+    words_for, words_against = strongest(text, reading), strongest(text, reading, -1)
+    for view, (label, pros, cons) in enumerate(zip(scores, words_for, words_against, strict=True)):
+        if pros:  # Beside a strong word for a label, faint ones against it are noise.
+            cons = [word for word in cons if -word["weight"] > WEAKEST * pros[0]["weight"]]
+        linked.update(word["start"] for word in pros + cons)
+        caption = _label_caption(classifier, label, scores[label])
+        details = _word_links("For", pros) + _word_links("Against", cons)
+        labels.append(_radio_button(view, "label", view == 0, caption, details))
+    topics = [
+        _radio_button(len(labels) + number, "topic", number == 0, caption)
+        for number, caption in enumerate(_topic_captions(text, reading))
+    ]
+    shaded = shade(text, reading, linked)
+    notes = [UNKNOWN_NOTE] * shaded.has_unknown_words + [UNREAD_NOTE] * shaded.has_unread_end
+    html = EXPLANATION.format(
+        title=as_html(classifier.settings.title),
+        labels="\n".join(labels),
+        topics="\n".join(topics),
         notes=" ".join(notes),
-        text=shaded,
+        text=shaded.html,
     )
+    groups = ["label"] * len(labels) + ["topic"] * len(topics)
+    return Section(html, "\n".join([*shaded.rules, *(_picking_rule(*each) for each in enumerate(groups))]))
+
+
+def ranking(classifier: "Classifier", text: str) -> Section:
+    """The text's labels alone, for a network that has no topics and so cannot show the words behind them."""
+    captions = (_label_caption(classifier, *each) for each in _listed_labels(classifier, text).items())
+    rows = "".join(f'<div class="row">{caption}</div>' for caption in captions)
+    return Section(f"<aside><h1>Labels</h1><small>{as_html(classifier.settings.title)}</small>{rows}</aside>")
+
+
+def page(classifier: "Classifier", text: str) -> str:
+    """What `tae-fast explain` writes."""
+    return document("Why this label?", explanation(classifier, text))

@@ -2,7 +2,7 @@
 
 import os
 import re
-import shutil
+from dataclasses import replace
 from html import unescape
 
 import numpy as np
@@ -12,7 +12,8 @@ from classify.paths import TINY
 from tae_fast.classify import fit
 from tae_fast.classify.data.corpus import read_corpus
 from tae_fast.classify.errors import TextsCut
-from tae_fast.classify.explain import PALEST
+from tae_fast.classify.scoring.calibration import Calibration
+from tae_fast.classify.shading import PALEST
 
 pytestmark = pytest.mark.xdist_group("explain")
 
@@ -33,22 +34,6 @@ return [...document.querySelectorAll('#text span')].map(word => {
 def model():
     labels = [[MARKUP if label == "sport" else label for label in each] for each in CORPUS.labels]
     return fit([f"{text} 東京" for text in CORPUS.texts], labels, topics=4, head="topic", epochs=6, **SMALL)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    webdriver = pytest.importorskip("selenium.webdriver")
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("no browser is installed; on Debian: apt-get install chromium chromium-driver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    # Chromium's sandbox does not start for root, as in a container.
-    for flag in "headless", "no-sandbox", "disable-dev-shm-usage", "host-resolver-rules=MAP * ~NOTFOUND":
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        driver.set_window_size(1000, 700)
-        yield driver
 
 
 @pytest.fixture
@@ -138,8 +123,15 @@ def test_a_long_text_with_many_topics_stays_small_and_a_listed_word_leads_to_its
 
 def test_every_label_that_reaches_the_threshold_is_listed():
     model = fit(["rain", "goal"] * 5, [list("abcdefg"), list("hijklmn")] * 5, topics=2, epochs=1, **SMALL)
-    for model.threshold, count in (1e-9, 14), (1.0, 5):
-        assert model.explain("rain").count('name="label"') == count
+    for threshold, count in (1e-9, 14), (1.0, 5):
+        tuned = replace(model, description=model.description._replace(calibration=Calibration(threshold=threshold)))
+        assert tuned.explain("rain").count('name="label"') == count
+
+
+def test_a_long_word_is_shortened_between_glyphs():
+    word = "x" * 39 + "e\u0323\u0301" + "x"
+    model = fit([word, "goal"] * 10, ["long", "sport"] * 10, topics=2, epochs=4, **SMALL)
+    assert f"<bdi>{word[:-1]}…</bdi>" in model.explain(word)
 
 
 def test_an_encoders_pieces_are_shown_as_written_and_what_it_did_not_read_is_marked(tmp_path):

@@ -1,18 +1,15 @@
 """What a newcomer runs first: the self-check and the examples."""
 
-import json
 import runpy
 import subprocess
 import sys
 from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
 from pretrained import require_encoder
 from tae_fast import BackendUnavailable, backends, selfcheck
 from tae_fast.backends import cpu
-from tae_fast.classify import load
 
 ROOT = Path(__file__).parents[2]
 
@@ -63,16 +60,3 @@ def test_attention_finds_the_instances_behind_a_bags_label(capsys):
     runpy.run_path(str(ROOT / "examples/multiple_instance.py"), run_name="__main__")
     bags, instances = (int(line.split()[-3]) for line in capsys.readouterr().out.splitlines())
     assert bags >= 15 and instances >= 7
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the example forks")
-def test_the_server_answers_as_the_model_does():
-    folder, texts = ROOT / "tests/classify/stored/version-2", ["rain and snow", "the goal", "café"]
-    with subprocess.Popen([sys.executable, ROOT / "examples/serve.py", folder, "0"], stdout=subprocess.PIPE) as server:
-        try:
-            address, direct = server.stdout.readline().decode().strip(), build_opener(ProxyHandler({}))
-            answers = [json.load(direct.open(address, text.encode(), timeout=120)) for text in texts]
-        finally:
-            server.terminate()
-    for answer, (labels, scores) in zip(answers, load(folder, "cpu").predict(texts), strict=True):
-        assert answer == {"labels": labels, "scores": pytest.approx(scores, abs=1e-5)}

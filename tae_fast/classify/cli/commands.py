@@ -177,3 +177,9 @@ def explain(options: Namespace) -> None:
     with disk.replacing(options.out) as stream:
         stream.write(page)
     _say([f"wrote {options.out}{origin}"])
+
+
+def serve(options: Namespace) -> None:
+    from tae_fast.classify.server import running  # The other commands need no `serve` extra.
+
+    running.serve(options.folder, options.host, options.port, options.workers, options.device, options.backend)

@@ -12,6 +12,7 @@ from tae_fast.extension import BackendUnavailable
 
 PREDICTING = "regex", "safetensors"  # Every command needs these packages of the `classify` extra.
 TRAINING = "torch", "filelock", "tqdm"  # `train` needs these too.
+SERVING = "fastapi", "uvicorn"  # `serve` needs these too, and its extra holds both sets.
 
 
 def _fail(message: str, status: int = 1) -> int:
@@ -40,9 +41,10 @@ def main(argv: list[str]) -> int:
         with suppress(OSError):
             _flush()
         return int(stop.code or 0)
-    needed = PREDICTING + TRAINING * (options.command == "train")
+    needed = PREDICTING + {"train": TRAINING, "serve": SERVING}.get(options.command, ())
     if missing := " ".join(name for name in needed if find_spec(name) is None):
-        return _fail(f"{options.command} needs the `classify` extra; `pip install {missing}` completes it")
+        extra = "serve" if options.command == "serve" else "classify"
+        return _fail(f"{options.command} needs the `{extra}` extra; `pip install {missing}` completes it")
 
     from tae_fast.classify.cli import commands  # This needs the extra, and the help does not.
 

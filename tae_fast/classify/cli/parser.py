@@ -93,7 +93,8 @@ def _parser() -> ArgumentParser:
         subparser = commands.add_parser(name, help=purpose, description=purpose)
         if name != "train":
             subparser.add_argument("folder", type=Path, metavar="DIR", help="a model folder")
-        add_file_options(subparser, labelled=name != "explain")
+        if name != "serve":
+            add_file_options(subparser, labelled=name != "explain")
         where = subparser.add_argument_group("where it runs")
         where.add_argument(
             "--device", help="as torch names it (default: cuda if there is one, but a trained Vanilla-TAE takes cpu)"
@@ -141,6 +142,16 @@ def _parser() -> ArgumentParser:
     )
     explain.add_argument("--out", type=Path, required=True, metavar="FILE", help="the HTML file to write")
     explain.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+
+    serve = command("serve", "answer over HTTP, with a page on which to try the model")
+    port = Range(int, lambda value: 0 <= value <= 65535, "a port from 0 to 65535")
+    serve.add_argument(
+        "--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1, this machine)"
+    )
+    serve.add_argument("--port", type=_within(port), default=8000, help="0 takes any free port (default: 8000)")
+    serve.add_argument(
+        "--workers", type=_within(COUNT), default=1, metavar="N", help="processes that answer (default: 1)"
+    )
     return parser
 
 

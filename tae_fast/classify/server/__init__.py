@@ -1,0 +1,1 @@
+"""`tae-fast serve`: a classifier behind HTTP. It needs the `serve` extra."""
