@@ -29,19 +29,31 @@ using FactorPiece = Quad<T>[kWarpTokens];
 template <class Real>
 using ResultPiece = Real[kWarpTokens][kQuad];
 
-// 32 x 32. The padding spreads a column over the banks, and keeps the alignment that tensor cores need.
-template <class T>
-struct alignas(32) Square {
-  static constexpr int kPitch = sizeof(T) == 2 ? 40 : 36;
+// A matrix of 32 rows in shared memory. Each row is padded, which spreads a column over the memory's banks.
+//
+// Tensor cores restrict the pitch, the distance between two rows. The CUDA C++ guide asks for a multiple of 16 bytes.
+// The PTX manual ("Matrix Storage for WMMA") asks for a multiple of the fragment that a lane holds, which is 16 bytes
+// for bfloat16, and 32 bytes for float16 and for the float accumulator.
+template <class T, int kColumns, int kPadding>
+struct alignas(32) SharedMatrix {
+  static constexpr int kPitch = kColumns + kPadding;  // in elements
   Quad<T> at[kTile][kPitch / kQuad];
 };
+
+// A row holds one depth of the left factor and then of the right factor, so that both share one padding.
+template <class T>
+using SharedFactors = SharedMatrix<T, 2 * kTile, std::is_same_v<T, __half> ? 16 : sizeof(T) == 2 ? 8 : 4>;
+constexpr int kRightFactor = kTile / kQuad;  // the quad of a row at which the right factor starts
+
+// Only tensor cores pass their result through shared memory.
+using SharedResult = SharedMatrix<float, kTile, 8>;
 
 template <class T>
 struct ProductShared {
   static constexpr int kWarps = sizeof(T) == 8 ? 2 : 4;
   union Own {
-    Square<T> factors[2];  // left and right, each with the depth as its first index
-    Square<Wide<T>> result;
+    SharedFactors<T> factors;
+    SharedResult result;
   } warps[kWarps];
 };
 
@@ -68,8 +80,8 @@ struct Sums {
     const Piece<> piece;
 #pragma unroll 8
     for (int depth = 0; depth < kTile; ++depth) {
-      const Quad<T>* lefts = &own.factors[0].at[depth][piece.row / kQuad];
-      const Quad<T> left[2] = {lefts[0], lefts[1]}, right = own.factors[1].at[depth][piece.column / kQuad];
+      const Quad<T>* lefts = &own.factors.at[depth][piece.row / kQuad];
+      const Quad<T> left[2] = {lefts[0], lefts[1]}, right = own.factors.at[depth][kRightFactor + piece.column / kQuad];
 #pragma unroll
       for (int r = 0; r < kWarpTokens; ++r) {
 #pragma unroll
@@ -111,8 +123,9 @@ struct Sums<T, std::enable_if_t<sizeof(T) == 2>> {
       Fragment<wmma::matrix_b, T, wmma::row_major> right[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        wmma::load_matrix_sync(left[half], own.factors[0].at[depth][half * kSide / kQuad].at, Square<T>::kPitch);
-        wmma::load_matrix_sync(right[half], own.factors[1].at[depth][half * kSide / kQuad].at, Square<T>::kPitch);
+        const Quad<T>* corner = &own.factors.at[depth][half * kSide / kQuad];
+        wmma::load_matrix_sync(left[half], corner[0].at, SharedFactors<T>::kPitch);
+        wmma::load_matrix_sync(right[half], corner[kRightFactor].at, SharedFactors<T>::kPitch);
       }
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
@@ -125,7 +138,7 @@ struct Sums<T, std::enable_if_t<sizeof(T) == 2>> {
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
       nvcuda::wmma::store_matrix_sync(own.result.at[at / 2 * kSide][at % 2 * kSide / kQuad].at, sums[at / 2][at % 2],
-                                      Square<float>::kPitch, nvcuda::wmma::mem_row_major);
+                                      SharedResult::kPitch, nvcuda::wmma::mem_row_major);
     }
     __syncwarp();  // every lane has stored its part of the result
     const Piece<> piece;
@@ -150,8 +163,8 @@ class Product {
   // Each factor is this lane's `Piece` for that depth.
   template <Depth kLeft, Depth kRight>
   __device__ __forceinline__ void add(const FactorPiece<Left>& left, const FactorPiece<T>& right) {
-    stage<kLeft>(own_.factors[0], left);
-    stage<kRight>(own_.factors[1], right);
+    stage<kLeft>(own_.factors, 0, left);
+    stage<kRight>(own_.factors, kRightFactor, right);
     __syncwarp();  // every lane has staged its pieces
     sums_.add(own_);
     __syncwarp();  // every lane has read the factors, so the next ones or the result may take their place
@@ -166,7 +179,7 @@ class Product {
 
  private:
   template <Depth kDepth, class Element>
-  __device__ __forceinline__ static void stage(Square<T>& factor, const FactorPiece<Element>& quads) {
+  __device__ __forceinline__ static void stage(SharedFactors<T>& factors, int first_quad, const FactorPiece<Element>& quads) {
     constexpr bool kDown = kDepth == Depth::down;
     const Piece<kDepth> piece;
 #pragma unroll
@@ -182,9 +195,9 @@ class Product {
         }
       }
       if constexpr (kDown) {
-        factor.at[piece.row + at][piece.column / kQuad] = quad;
+        factors.at[piece.row + at][first_quad + piece.column / kQuad] = quad;
       } else {
-        factor.at[piece.column + at / 2][piece.row / kQuad + at % 2] = quad;
+        factors.at[piece.column + at / 2][first_quad + piece.row / kQuad + at % 2] = quad;
       }
     }
   }

@@ -80,6 +80,15 @@ FAULTS = {
         '#include "launch.cuh"\n#define __syncwarp()\n#include "product.cuh"',
         "data race",
     ),
+    "a pitch that only the C++ guide allows": (
+        MEMORY,
+        "vectors.cu",
+        '#include "product.cuh"',
+        "#include <mma.h>\n"
+        "#define store_matrix_sync(corner, sums, pitch, order) store_matrix_sync(corner, sums, 36, order)\n"
+        '#include "product.cuh"',
+        "tensor cores is misaligned",
+    ),
     "blocks that share a row": (
         THREADS,
         "pool.cu",
@@ -127,7 +136,7 @@ def test_a_fault_is_caught(tmp_path, fault):
     (tmp_path / name).write_text(source.replace(right, wrong))
     status, output = watch(sanitizers, build(sanitizers, tmp_path / name), "cuda-emulated")
     assert status != 0 and report in output, output
-    assert report == "same barrier" or name in output, output
+    assert report in ("same barrier", "tensor cores is misaligned") or name in output, output  # the emulator's own
 
 
 def test_the_cpu_kernels_are_clean(tmp_path):

@@ -1,4 +1,4 @@
-// CUDA's matrix functions for a warp, with the conditions that the programming guide puts on their arguments.
+// CUDA's matrix functions for a warp, with the conditions that the C++ guide and the PTX manual put on their arguments.
 // Here a lane holds half a row of the result, and all of each factor that this needs.
 #pragma once
 
@@ -28,12 +28,17 @@ struct fragment {
 
 using Sums = fragment<accumulator, 16, 16, 16, float>;
 
-// The whole warp must call, with one address. The meeting orders no memory.
+// The bytes that a GPU's lane holds of a 16 x 16 matrix: 16 float16, 8 bfloat16, or 8 floats of the accumulator.
+template <class T>
+constexpr unsigned kFragmentBytes = (std::is_same_v<T, __half> ? 16 : 8) * sizeof(T);
+
+// The whole warp must call with one address, and that meeting orders no memory. The C++ guide aligns the matrix to 32
+// bytes and its rows to 16. The PTX manual is stricter, and aligns each row to the size of a fragment.
 template <class T>
 void check(const T* corner, unsigned pitch, int line) {
   const std::uint64_t address = reinterpret_cast<std::uintptr_t>(corner);
   if (emulation::warp_exchange(~0u, address, line)[0] != address) emulation::fail("a warp's lanes name two matrices");
-  if (address % 32 || pitch * sizeof(T) % 16) emulation::fail("a matrix for tensor cores is misaligned");
+  if (address % 32 || pitch * sizeof(T) % kFragmentBytes<T>) emulation::fail("a matrix for tensor cores is misaligned");
 }
 
 inline float as_float(__half x) { return __half2float(x); }
