@@ -10,7 +10,6 @@ from tae_fast.backends.gpu_products import add_outer
 from tae_fast.backends.interface import Gradients, Needs, Saved, Upstream
 from tae_fast.backends.triton_sizes import (
     ALL_REGISTERS,
-    SWEEP_REGISTERS,
     ceil_div,
     chunk_size,
     chunks,
@@ -19,6 +18,7 @@ from tae_fast.backends.triton_sizes import (
     plan_of,
     plan_of_vectors,
     scratch,
+    shared_backward_registers,
     slots,
 )
 from tae_fast.inputs import Inputs, accumulation_dtype
@@ -193,7 +193,7 @@ def _scoring_backward(
         else:
             runtime.launch(
                 shared_backward_kernel, division.scoring_parts * ceil_div(plan.attention_dim, plan.sweep_columns), plan,
-                plan.sweep_columns // 32, 1, ALL_REGISTERS if values.dtype == torch.float64 else SWEEP_REGISTERS,
+                plan.sweep_columns // 32, 1, shared_backward_registers(plan, values.dtype),
                 **scoring, parts=division.scoring_parts, row_count=stop,
             )  # fmt: skip
         if needs.key_weight and by_torch:

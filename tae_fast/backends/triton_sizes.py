@@ -11,7 +11,17 @@ from tae_fast.kernels.plan import TILES, Plan, Tiles, make_plan
 from tae_fast.tokens import Tokens
 
 ALL_REGISTERS = 255  # for the kernels in which ptxas would otherwise spill a little, to fit one more program
-SWEEP_REGISTERS = 168  # it spills a little, but 12 warps and not 8 share a multiprocessor, to hide their loads
+REGISTERS_FOR_12_WARPS = 168  # With this limit a multiprocessor holds 12 warps, and with `ALL_REGISTERS` it holds 8.
+
+
+def shared_backward_registers(plan: Plan, dtype: torch.dtype) -> int:
+    """The limit on each thread's registers in `shared_backward_kernel`.
+
+    The lower limit lets more warps hide each other's loads, and spills only outside the inner loops. Programs of one
+    warp are the exception: before sm_90 it makes their inner loop spill. They also gain little from it, since their
+    launch has at most 1,024 warps, which is about 8 for each multiprocessor of an A100 or H100.
+    """
+    return ALL_REGISTERS if dtype == torch.float64 or plan.sweep_columns == 32 else REGISTERS_FOR_12_WARPS
 
 
 def _allows_tf32(values: Tensor) -> bool:

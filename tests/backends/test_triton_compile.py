@@ -103,6 +103,18 @@ def test_instructions_for_each_term(compiled, dtype, change):
     assert forward["plain"][0] <= 8.2 * forward["plain"][1] and forward["plain"][1] <= (2 if dtype == "float32" else 1)
 
 
+@pytest.mark.parametrize(
+    "target, dtype",
+    [("sm_75", "float32"), ("sm_80", "float32"), ("sm_80", "bfloat16"), ("sm_89", "float32"), ("sm_90", "float32")],
+)
+def test_the_shared_backward_spills_in_no_loop_at_the_classifiers_sizes(compiled, target, dtype):
+    sizes = {"width": 256, "topics": 32, "attention_dim": 32, "layout": "indexed", "biased": True}
+    (kernel,) = compiled(target=target, dtype=dtype, **sizes, only="shared_backward_kernel")
+    assert kernel["spills_in_a_loop"] == 0
+    assert kernel["tanh"]["factored"][0] <= 10.5  # which also shows that the inner loop was found
+    assert kernel["shared"] <= SHARED_MEMORY[target] * 1024
+
+
 def test_new_shapes_compile_nothing(compiled):
     lengths = [1, 2, 16, 17, 32, 512, 2048, 2049, 4096, 100_000, *range(3, 573, 3)]
     shapes = [{"batch": batch, "length": length} for batch, length in zip(itertools.cycle([1, 16, 33, 256]), lengths)]

@@ -58,6 +58,7 @@ class Case:
     attention_dim: int = 256
     gate_dim: int | None = None
     tiles: dict[str, int] = field(default_factory=dict)  # changes to `plan.Tiles`
+    only: str | None = None  # the name of the one kernel that `describe` is to compile
 
     def inputs(self):
         """On the meta device, where every address is 0 and so aligned, as a GPU's allocations are."""
@@ -180,11 +181,15 @@ def dump(kernel, option):
 
 @cache
 def innermost_loops(kernel):
-    """The instructions, by opcode, between each backward branch and its target, unless another lies between them."""
+    """The instructions, by opcode, between each backward branch and its target, unless another lies between them.
+
+    ptxas puts rare paths behind the last EXIT. Their branches back into the main code are no loops.
+    """
     sass = dump(kernel, "--dump-sass")
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(.*?);", sass)]
     branches = [(int(found[1], 16), at) for at, text in lines if (found := re.match(r"BRA.*0x([0-9a-f]+)", text))]
-    loops = [(start, stop) for start, stop in branches if start < stop]
+    end = max(at for at, text in lines if text.startswith("EXIT"))
+    loops = [(start, stop) for start, stop in branches if start < stop < end]
     return [
         Counter(text.split()[0] for at, text in lines if start <= at <= stop)
         for start, stop in loops
@@ -247,7 +252,8 @@ def answer_each(lines):
         try:
             case = Case(**json.loads(line))
             forward, backward = launches_of(case)
-            answer = [describe_launch(case, launch) for launch in forward + backward]
+            launches = [launch for launch in forward + backward if case.only in (None, launch.kernel.__name__)]
+            answer = [describe_launch(case, launch) for launch in launches]
         except Exception:
             answer = traceback.format_exc()
         print(json.dumps(answer), file=answers, flush=True)
