@@ -1,7 +1,13 @@
-"""From scores to the output: the softmax in tiles, its merge, the weighted sum and the gate.
+"""From the scores to the output: the softmax, the weighted sum and the gate. plan.py explains the letters.
 
-A tile's partial softmax is three rows of N: the largest score; the mass, which is the sum of exp(score - largest); and
-for the topic gate the moment, the same sum weighted by each token's mean.
+The softmax is taken in tiles, as in FlashAttention. A tile's partial softmax has three numbers for each topic:
+
+    max_score      the tile's largest score
+    sum_exp        the sum of exp(score - max_score) over the tile's tokens
+    sum_exp_mean   the same sum, with each term times the mean of that token's features; only the topic gate needs it
+
+The output is the sum of the tokens' rows, each weighted by one number, its *share*. A token's share is the sum of its
+attention over the topics, with each topic weighted by the topic gate if the layer has that gate.
 """
 
 from typing import Any
@@ -9,26 +15,28 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tae_fast.kernels.gate import excite
-from tae_fast.kernels.layout import count_parts, rows_of
-from tae_fast.kernels.primitives import load_rows, load_wide, steps, wide_zeros
+from tae_fast.kernels.gate import compute_gate
+from tae_fast.kernels.layout import count_parts, find_rows
+from tae_fast.kernels.primitives import load_rows, load_upcast, new_accumulator, runtime_range
 
-LOWEST_FLOAT32, LOWEST_FLOAT64 = tl.constexpr(-3.4028234663852886e38), tl.constexpr(-1.7976931348623157e308)
+LOWEST_FLOAT32 = tl.constexpr(-3.4028234663852886e38)
+LOWEST_FLOAT64 = tl.constexpr(-1.7976931348623157e308)
 
 
 @triton.jit
-def lowest(like: tl.tensor) -> tl.tensor:
-    """The largest of no scores. It is finite, so that it can be subtracted from itself, and no finite bias is lower."""
+def lowest_finite(like: tl.tensor) -> tl.tensor:
+    """The start of a running maximum, shaped as `like`. Minus infinity would give NaN when subtracted from itself."""
     return tl.full(like.shape, LOWEST_FLOAT64 if like.dtype == tl.float64 else LOWEST_FLOAT32, like.dtype)
 
 
 @triton.jit
 def _feature_means(values_ptr: tl.tensor, rows: tl.tensor, real: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    columns: tl.constexpr = min(2048 // plan.tile, plan.padded_width)
-    sums = wide_zeros(values_ptr, plan.tile, columns)
-    for start in range(0, plan.width, columns):
-        features = start + tl.arange(0, columns)[None, :]
-        sums += load_wide(values_ptr + rows[:, None] * plan.width + features, real[:, None] & (features < plan.width))
+    """The mean of each of a tile's rows, [BL]."""
+    step: tl.constexpr = min(2048 // plan.tile_tokens, plan.padded_width)  # A step holds at most 2,048 values.
+    sums = new_accumulator(values_ptr, plan.tile_tokens, step)
+    for first_feature in range(0, plan.width, step):
+        features = first_feature + tl.arange(0, step)[None, :]
+        sums += load_upcast(values_ptr + rows[:, None] * plan.width + features, real[:, None] & (features < plan.width))
     return tl.sum(sums, 1) / plan.width
 
 
@@ -36,38 +44,43 @@ def _feature_means(values_ptr: tl.tensor, rows: tl.tensor, real: tl.tensor, plan
 def partial_softmax(
     scores: tl.tensor, values_ptr: tl.tensor, rows: tl.tensor, real: tl.tensor, plan: tl.constexpr
 ) -> tuple[Any, Any, Any]:
-    """Of [BN, BL] scores: three times [BN]."""
-    largest = tl.max(tl.where(real[None, :], scores, -float("inf")), 1)  # may pass over a NaN, which the sum does not
-    largest = tl.maximum(largest, lowest(largest))  # every bias may be minus infinity
-    powers = tl.where(real[None, :], tl.exp(scores - largest[:, None]), 0)
-    mass = tl.sum(powers, 1)
-    moment = mass
+    """From a tile's scores, [BN, BL], returns max_score, sum_exp and sum_exp_mean, each [BN]."""
+    # The maximum may ignore a NaN score, but sum_exp passes it on.
+    max_score = tl.max(tl.where(real[None, :], scores, -float("inf")), 1)
+    max_score = tl.maximum(max_score, lowest_finite(max_score))  # Every token's bias may be minus infinity.
+    exponentials = tl.where(real[None, :], tl.exp(scores - max_score[:, None]), 0)
+    sum_exp = tl.sum(exponentials, 1)
+    sum_exp_mean = sum_exp  # The feature gate never uses this value.
     if not plan.feature_gate:
-        moment = tl.sum(powers * _feature_means(values_ptr, rows, real, plan)[None, :], 1)
-    return largest, mass, moment
+        sum_exp_mean = tl.sum(exponentials * _feature_means(values_ptr, rows, real, plan)[None, :], 1)
+    return max_score, sum_exp, sum_exp_mean
 
 
 @triton.jit
-def _merge(partials_ptr: tl.tensor, tiles: tl.tensor, plan: tl.constexpr) -> tuple[Any, Any, Any]:
-    """A document's partial softmaxes as one, three times [PN]. The order is the tiles', not that of their arrival."""
+def _merge_softmax(partials_ptr: tl.tensor, num_tiles: tl.tensor, plan: tl.constexpr) -> tuple[Any, Any, Any]:
+    """Merges a document's partial softmaxes, [num_tiles, 3, N], into max_score, sum_exp and sum_exp_mean, each [PN].
+
+    The sums follow the order of the tiles and not the order in which programs finished, so they repeat bit for bit.
+    """
     topics = tl.arange(0, plan.padded_topics)[None, :]
-    mass = wide_zeros(partials_ptr, plan.padded_topics)
-    moment = mass
-    largest = lowest(mass)
-    for start in steps(0, tiles, plan.partial_rows):
-        places = (start + tl.arange(0, plan.partial_rows)[:, None]).to(tl.int64)
-        pointers = partials_ptr + places * 3 * plan.topics + topics  # [BR, PN]
-        live = (places < tiles) & (topics < plan.topics)
-        # Other programs stored these. ".cg" reads from L2, the cache that all multiprocessors share.
-        peaks = tl.load(pointers, live, other=-float("inf"), cache_modifier=".cg")
-        masses = tl.load(pointers + plan.topics, live, other=0.0, cache_modifier=".cg")
-        moments = tl.load(pointers + 2 * plan.topics, live, other=0.0, cache_modifier=".cg")
-        peak = tl.maximum(largest, tl.max(peaks, 0))
-        kept, scales = tl.exp(largest - peak), tl.exp(peaks - peak[None, :])
-        mass = mass * kept + tl.sum(masses * scales, 0)
-        moment = moment * kept + tl.sum(moments * scales, 0)
-        largest = peak
-    return largest, mass, moment
+    sum_exp = new_accumulator(partials_ptr, plan.padded_topics)
+    sum_exp_mean = sum_exp
+    max_score = lowest_finite(sum_exp)
+    for first_tile in runtime_range(0, num_tiles, plan.softmax_step):
+        tiles = (first_tile + tl.arange(0, plan.softmax_step)[:, None]).to(tl.int64)
+        pointers = partials_ptr + tiles * 3 * plan.num_topics + topics  # [BR, PN]
+        mask = (tiles < num_tiles) & (topics < plan.num_topics)
+        # Other programs stored these, so the loads bypass this multiprocessor's own cache (".cg").
+        tile_max = tl.load(pointers, mask, other=-float("inf"), cache_modifier=".cg")
+        tile_sum_exp = tl.load(pointers + plan.num_topics, mask, other=0.0, cache_modifier=".cg")
+        tile_sum_exp_mean = tl.load(pointers + 2 * plan.num_topics, mask, other=0.0, cache_modifier=".cg")
+        new_max = tl.maximum(max_score, tl.max(tile_max, 0))
+        old_scale = tl.exp(max_score - new_max)
+        tile_scales = tl.exp(tile_max - new_max[None, :])
+        sum_exp = sum_exp * old_scale + tl.sum(tile_sum_exp * tile_scales, 0)
+        sum_exp_mean = sum_exp_mean * old_scale + tl.sum(tile_sum_exp_mean * tile_scales, 0)
+        max_score = new_max
+    return max_score, sum_exp, sum_exp_mean
 
 
 @triton.jit
@@ -84,47 +97,55 @@ def pool(
     attention_ptr: tl.tensor,
     summary_ptr: tl.tensor,
     document: tl.tensor,
-    start: tl.tensor,
+    first_token: tl.tensor,
     length: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    row_count: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    num_rows: tl.tensor,
     plan: tl.constexpr,
 ) -> tl.tensor:
-    """Stores the attention of a document's positions `first` to `last`, and returns their sum of beta_j h_j, [PD]."""
-    topics = tl.arange(0, plan.padded_topics)
-    tiles = count_parts(length, plan.tile)
-    first_slot = document * tiles if offsets_ptr is None else start // plan.tile + document
-    largest, mass, moment = _merge(partials_ptr + first_slot * 3 * plan.topics, tiles, plan)
-    inverse = 1 / tl.where(mass == 0, 1, mass)  # the mass is at least 1 if any token may have attention
-    if not plan.feature_gate:
-        summary = moment * inverse
-        if first == 0:
-            tl.store(summary_ptr + document * plan.topics + topics, summary, topics < plan.topics)
-        gate = excite(summary, gate_down_ptr, gate_up_ptr, plan)
+    """Pools the positions from `begin` to `end` of a scored document. `forward_kernel` describes the pointers.
 
-    pooled = wide_zeros(values_ptr, plan.padded_width)
-    within, own = tl.arange(0, plan.token_rows), topics[None, :] < plan.topics
-    for position in steps(first, last, plan.token_rows):
-        tokens, inside = start + position + within, within < last - position
-        rows, real = rows_of(real_ptr, index_ptr, tokens, inside, row_count)
-        live = real[:, None] & own  # [BR, PN]
-        score_ptrs = scores_ptr + rows[:, None] * plan.topics + topics[None, :]
-        scores = tl.load(score_ptrs, live, other=0.0, cache_modifier=".cg")  # from other programs too
+    It stores those tokens' attention, and returns the sum of their rows weighted by their shares, [PD]. With the topic
+    gate, the call that begins at 0 also stores the summary.
+    """
+    topics = tl.arange(0, plan.padded_topics)
+    num_tiles = count_parts(length, plan.tile_tokens)
+    first_slot = document * num_tiles if offsets_ptr is None else first_token // plan.tile_tokens + document
+    max_score, sum_exp, sum_exp_mean = _merge_softmax(partials_ptr + first_slot * 3 * plan.num_topics, num_tiles, plan)
+    inverse_sum = 1 / tl.where(sum_exp == 0, 1, sum_exp)  # The sum is 0 only where no token can get attention.
+    if not plan.feature_gate:
+        summary = sum_exp_mean * inverse_sum
+        if begin == 0:
+            tl.store(summary_ptr + document * plan.num_topics + topics, summary, topics < plan.num_topics)
+        gate = compute_gate(summary, gate_down_ptr, gate_up_ptr, plan)
+
+    pooled = new_accumulator(values_ptr, plan.padded_width)
+    local = tl.arange(0, plan.pool_step)
+    topic_mask = topics[None, :] < plan.num_topics
+    for position in runtime_range(begin, end, plan.pool_step):
+        tokens = first_token + position + local
+        in_bounds = local < end - position
+        rows, real = find_rows(real_ptr, index_ptr, tokens, in_bounds, num_rows)
+        score_mask = real[:, None] & topic_mask  # [BR, PN]
+        score_ptrs = scores_ptr + rows[:, None] * plan.num_topics + topics[None, :]
+        scores = tl.load(score_ptrs, score_mask, other=0.0, cache_modifier=".cg")  # Other programs stored these too.
         if score_bias_ptr is not None:
-            scores += load_wide(score_bias_ptr + tokens, real)[:, None]
+            scores += load_upcast(score_bias_ptr + tokens, real)[:, None]
         values = load_rows(values_ptr, rows, real, plan.width, plan.padded_width)  # [BR, PD]
-        attention = tl.where(live, tl.exp(scores - largest[None, :]) * inverse[None, :], 0)
-        tl.store(attention_ptr + tokens[:, None] * plan.topics + topics[None, :], attention, inside[:, None] & own)
+        attention = tl.where(score_mask, tl.exp(scores - max_score[None, :]) * inverse_sum[None, :], 0)
+        attention_ptrs = attention_ptr + tokens[:, None] * plan.num_topics + topics[None, :]
+        tl.store(attention_ptrs, attention, in_bounds[:, None] & topic_mask)
         if not plan.feature_gate:
             attention *= gate[None, :]
-        pooled += tl.sum(tl.sum(attention, 1)[:, None] * values, 0)
+        shares = tl.sum(attention, 1)  # [BR]
+        pooled += tl.sum(shares[:, None] * values, 0)
     return pooled
 
 
 @triton.jit
 def store_output(
-    pooled: tl.tensor,  # [PD], over the whole document
+    pooled: tl.tensor,  # [PD], the weighted sum over the whole document
     gate_down_ptr: tl.tensor,
     gate_up_ptr: tl.tensor,
     summary_ptr: tl.tensor,
@@ -132,10 +153,12 @@ def store_output(
     document: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
+    """Stores a document's output. The feature gate acts on the weighted sum, so it is applied here."""
     features = tl.arange(0, plan.padded_width)
-    places, live = document * plan.width + features, features < plan.width
+    elements = document * plan.width + features
+    feature_mask = features < plan.width
     if plan.feature_gate:
-        summary = pooled / plan.topics
-        tl.store(summary_ptr + places, summary, live)
-        pooled *= excite(summary, gate_down_ptr, gate_up_ptr, plan)
-    tl.store(output_ptr + places, pooled, live)
+        summary = pooled / plan.num_topics
+        tl.store(summary_ptr + elements, summary, feature_mask)
+        pooled *= compute_gate(summary, gate_down_ptr, gate_up_ptr, plan)
+    tl.store(output_ptr + elements, pooled, feature_mask)

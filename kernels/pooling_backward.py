@@ -1,11 +1,21 @@
-"""From the gradients of the results to that of the scores, through the gate, the weighted sum and the softmax.
+"""The backward of pooling.py: from the output's gradient to that of the scores. docs/kernels.md derives it.
 
-docs/kernels.md derives it. The scores' gradient needs what each topic expects of three things: a token's alignment,
-its mean, and the gradient that came back to its attention. Those are sums over the whole document, hence two kernels.
-Each has a program for every part of a document.
+The forward pools a document as the sum of share_j * h_j over its tokens. With alpha the attention, s the topic gate and
+dz the gradient of that gate's input, the gradient of a score is
 
-A topic's de must sum to 0, or what is left over is multiplied by a tanh common to all tokens. So expectations are
-summed in float64, divided by the sum of the rounded attention, and subtracted without being rounded first.
+    de_ij = alpha_ij (s_i (p_j - E_i p) + dz_i (m_j - E_i m) + g_ij - E_i g)
+
+    p_j     the gradient of token j's share, which is grad_pooled . h_j
+    m_j     the mean of h_j
+    g_ij    the gradient that a loss sends straight to the attention, if any does
+    E_i f   the expectation of f under topic i's attention, the sum of alpha_ij f_j
+
+The feature gate has s = 1 and dz = 0 here. The expectations are sums over a whole document, so one kernel computes
+their partial sums and a second uses them. Both have a program for each part of a document.
+
+A topic's de must sum to 0 over a document, because any remainder is later multiplied by a tanh that all tokens have in
+common. So the expectations are summed in float64, divided by the sum of the rounded attention, and subtracted without
+being rounded first. plan.py explains the letters in the shape notes.
 """
 
 from typing import Any
@@ -13,101 +23,113 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tae_fast.kernels.gate import excite_backward
-from tae_fast.kernels.layout import divide, locate, real_tokens, rows_of
-from tae_fast.kernels.primitives import holding, kernel, load_rows, load_wide, steps, sum_parts
+from tae_fast.kernels.gate import gate_backward
+from tae_fast.kernels.layout import find_document, find_rows, load_real, part_bounds
+from tae_fast.kernels.primitives import cast_pointer, kernel, load_rows, load_upcast, runtime_range, sum_parts
 
 
 @triton.jit
-def _upstream(
+def _load_grad_attention(
     grad_attention_ptr: tl.tensor, attention: tl.tensor, tokens: tl.tensor, real: tl.tensor, plan: tl.constexpr
 ) -> tl.tensor:
-    """The gradient that came back to the attention, [BR, PN], but 0 where that is 0: an entropy's is infinite there."""
-    return tl.where(attention != 0, load_rows(grad_attention_ptr, tokens, real, plan.topics, plan.padded_topics), 0)
+    """Loads g, [BR, PN], with 0 wherever the attention is 0. An entropy's gradient would be infinite there."""
+    return tl.where(attention != 0, load_rows(grad_attention_ptr, tokens, real, plan.num_topics, plan.padded_topics), 0)
 
 
 @kernel
-def alignment_kernel(
+def expectations_kernel(
     attention_ptr: tl.tensor,  # [T, N]
     real_ptr: tl.tensor,  # [T] or None
     offsets_ptr: tl.tensor,  # [B + 1] or None
     gate_down_ptr: tl.tensor,  # [G, C]
     gate_up_ptr: tl.tensor,  # [C, G]
-    summary_ptr: tl.tensor,  # [B, C]
+    summary_ptr: tl.tensor,  # [B, C]: the gate's input
     grad_attention_ptr: tl.tensor,  # [T, N] or None
     grad_summary_ptr: tl.tensor,  # [B, C] or None
-    alignments_ptr: tl.tensor,  # [T, 2] out: p and m
-    partials_ptr: tl.tensor,  # [slots, 4, N] out, float64: a part's sums of alpha times 1, p, m and `grad_attention`
-    factors_ptr: tl.tensor,  # [B, C + 2G] out, for the feature gate: see `excite_backward`
+    token_terms_ptr: tl.tensor,  # [T, 2] out: each real token's p and m
+    partials_ptr: tl.tensor,  # [slots, 4, N] out, float64: each part's sums of alpha, alpha p, alpha m and alpha g
+    gate_factors_ptr: tl.tensor,  # [B, C + 2G] out for the feature gate, as `gate_backward` stores them
     values_ptr: tl.tensor,  # [R, D]
     index_ptr: tl.tensor,  # [T] or None
     grad_output_ptr: tl.tensor,  # [B, D]
-    directions_ptr: tl.tensor,  # [B, D] out
-    documents: tl.tensor,
-    total: tl.tensor,
-    row_count: tl.tensor,
+    grad_pooled_ptr: tl.tensor,  # [B, D] out: the gradient of the weighted sum
+    num_documents: tl.tensor,
+    num_tokens: tl.tensor,
+    num_rows: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
+    """Goes back through the feature gate, and computes p, m and the partial sums of the expectations."""
     slot = tl.program_id(0)
-    document, start, length, part = locate(offsets_ptr, slot, documents, total, plan.span)
-    parts, first, last = divide(length, part, plan.span, plan)
-    if part >= parts:
+    document, first_token, length, part = find_document(offsets_ptr, slot, num_documents, num_tokens, plan.part_size)
+    num_parts, begin, end = part_bounds(length, part, plan.part_size, plan)
+    if part >= num_parts:
         return
-    features, topics = tl.arange(0, plan.padded_width), tl.arange(0, plan.padded_topics)
-    places, live = document * plan.width + features, features < plan.width
-    direction = load_wide(grad_output_ptr + places, live)  # [PD]
-    if plan.feature_gate:
-        summary = load_wide(summary_ptr + places, live)
-        factors_ptr += document * (plan.gated + 2 * plan.gate_dim)
-        gate, grad_summary = excite_backward(
-            summary, direction * summary * plan.topics, gate_down_ptr, gate_up_ptr, factors_ptr, part == 0, plan
+    features = tl.arange(0, plan.padded_width)
+    topics = tl.arange(0, plan.padded_topics)
+    elements = document * plan.width + features
+    feature_mask = features < plan.width
+    grad_output = load_upcast(grad_output_ptr + elements, feature_mask)  # [PD]
+    grad_pooled = grad_output
+    if plan.feature_gate:  # The output is gate * pooled, and the gate's input is pooled / N.
+        summary = load_upcast(summary_ptr + elements, feature_mask)
+        gate_factors_ptr += document * (plan.gate_channels + 2 * plan.gate_dim)
+        grad_gate = grad_output * summary * plan.num_topics
+        gate, grad_summary = gate_backward(
+            summary, grad_gate, gate_down_ptr, gate_up_ptr, gate_factors_ptr, stores_factors=part == 0, plan=plan
         )
         if grad_summary_ptr is not None:
-            grad_summary += load_wide(grad_summary_ptr + places, live)
-        direction = direction * gate + grad_summary / plan.topics
+            grad_summary += load_upcast(grad_summary_ptr + elements, feature_mask)
+        grad_pooled = grad_output * gate + grad_summary / plan.num_topics
     if part == 0:
-        tl.store(directions_ptr + places, direction, live)
+        tl.store(grad_pooled_ptr + elements, grad_pooled, feature_mask)
 
-    mass = tl.full([plan.alignment_rows, plan.padded_topics], 0, tl.float64)
-    of_alignments, of_means, of_upstream = mass, mass, mass
-    within = tl.arange(0, plan.alignment_rows)
-    for position in steps(first, last, plan.alignment_rows):
-        tokens = start + position + within
-        rows, real = rows_of(real_ptr, index_ptr, tokens, within < last - position, row_count)
+    sum_alpha = tl.full([plan.expectation_step, plan.padded_topics], 0, tl.float64)
+    sum_alpha_p, sum_alpha_m, sum_alpha_g = sum_alpha, sum_alpha, sum_alpha
+    local = tl.arange(0, plan.expectation_step)
+    for position in runtime_range(begin, end, plan.expectation_step):
+        tokens = first_token + position + local
+        rows, real = find_rows(real_ptr, index_ptr, tokens, local < end - position, num_rows)
         values = load_rows(values_ptr, rows, real, plan.width, plan.padded_width)  # [BR, PD]
-        attention = load_rows(attention_ptr, tokens, real, plan.topics, plan.padded_topics).to(tl.float64)  # [BR, PN]
-        # A plain product could be fused into the sum across threads, each of which would then hold other last bits.
-        # The alignment that is stored must be the very one that is expected.
-        alignments = tl.sum(tl.fma(values, direction[None, :], tl.full(values.shape, 0, values.dtype)), 1)  # [BR]
-        tl.store(alignments_ptr + 2 * tokens, alignments, real)
-        mass += attention
-        of_alignments += attention * alignments[:, None]
+        attention = load_rows(attention_ptr, tokens, real, plan.num_topics, plan.padded_topics).to(tl.float64)
+        # The p that is stored must equal, to the last bit, the p that enters the expectation. The compiler could fuse
+        # a plain product into the sum across threads, and each thread would round differently. `tl.fma` prevents that.
+        grad_shares = tl.sum(tl.fma(values, grad_pooled[None, :], tl.full(values.shape, 0, values.dtype)), 1)  # [BR]
+        tl.store(token_terms_ptr + 2 * tokens, grad_shares, real)
+        sum_alpha += attention
+        sum_alpha_p += attention * grad_shares[:, None]
         if not plan.feature_gate:
             means = tl.sum(values, 1) / plan.width
-            tl.store(alignments_ptr + 2 * tokens + 1, means, real)
-            of_means += attention * means[:, None]
+            tl.store(token_terms_ptr + 2 * tokens + 1, means, real)
+            sum_alpha_m += attention * means[:, None]
         if grad_attention_ptr is not None:
-            of_upstream += attention * _upstream(grad_attention_ptr, attention, tokens, real, plan)
-    partial_ptrs = holding(partials_ptr, tl.float64) + slot.to(tl.int64) * 4 * plan.topics + topics
-    tl.store(partial_ptrs, tl.sum(mass, 0), topics < plan.topics)
-    tl.store(partial_ptrs + plan.topics, tl.sum(of_alignments, 0), topics < plan.topics)
+            sum_alpha_g += attention * _load_grad_attention(grad_attention_ptr, attention, tokens, real, plan)
+    partial_ptrs = cast_pointer(partials_ptr, tl.float64) + slot.to(tl.int64) * 4 * plan.num_topics + topics
+    tl.store(partial_ptrs, tl.sum(sum_alpha, 0), topics < plan.num_topics)
+    tl.store(partial_ptrs + plan.num_topics, tl.sum(sum_alpha_p, 0), topics < plan.num_topics)
     if not plan.feature_gate:
-        tl.store(partial_ptrs + 2 * plan.topics, tl.sum(of_means, 0), topics < plan.topics)
+        tl.store(partial_ptrs + 2 * plan.num_topics, tl.sum(sum_alpha_m, 0), topics < plan.num_topics)
     if grad_attention_ptr is not None:
-        tl.store(partial_ptrs + 3 * plan.topics, tl.sum(of_upstream, 0), topics < plan.topics)
+        tl.store(partial_ptrs + 3 * plan.num_topics, tl.sum(sum_alpha_g, 0), topics < plan.num_topics)
 
 
 @triton.jit
-def _expected(
-    partials_ptr: tl.tensor, parts: tl.tensor, mass: tl.tensor, wide: tl.constexpr, plan: tl.constexpr
-) -> tuple[Any, Any]:
-    """An expectation rounded to `wide`, and what the rounding lost: twice [PN].
+def _sum_over_document(partials_ptr: tl.tensor, num_parts: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """Adds up one of the four sums that `expectations_kernel` stored for each part. Returns [PN] in float64."""
+    stride: tl.constexpr = 4 * plan.num_topics
+    return sum_parts(partials_ptr, num_parts, stride, plan.num_topics, plan.padded_topics, plan.softmax_step)
 
-    Under a peaked softmax the expectation all but equals one token's own term, and their difference is in that rest.
+
+@triton.jit
+def _expectation(
+    partials_ptr: tl.tensor, num_parts: tl.tensor, sum_alpha: tl.tensor, dtype: tl.constexpr, plan: tl.constexpr
+) -> tuple[Any, Any]:
+    """Returns an expectation rounded to `dtype`, and the residual that this rounding lost, both [PN].
+
+    Where one token has nearly all the attention, its term differs from the expectation by no more than that residual.
     """
-    exact = sum_parts(partials_ptr, parts, 4 * plan.topics, plan.topics, plan.padded_topics, plan.partial_rows) / mass
-    rounded = exact.to(wide)
-    return rounded, (exact - rounded).to(wide)
+    exact = _sum_over_document(partials_ptr, num_parts, plan) / sum_alpha
+    rounded = exact.to(dtype)
+    return rounded, (exact - rounded).to(dtype)
 
 
 @kernel
@@ -120,61 +142,70 @@ def softmax_backward_kernel(
     summary_ptr: tl.tensor,
     grad_attention_ptr: tl.tensor,
     grad_summary_ptr: tl.tensor,
-    alignments_ptr: tl.tensor,
+    token_terms_ptr: tl.tensor,
     partials_ptr: tl.tensor,
-    factors_ptr: tl.tensor,  # out, for the topic gate
+    gate_factors_ptr: tl.tensor,  # out for the topic gate
     grad_scores_ptr: tl.tensor,  # [T, N] out, 0 at padding
     grad_score_bias_ptr: tl.tensor,  # [T] out, 0 at padding; or None
-    shares_ptr: tl.tensor,  # [T, 2] out at real tokens: the pooling's part of dh_j is shares_j . (direction, 1)
-    owners_ptr: tl.tensor,  # [T] out at real tokens, int32: each token's document
-    documents: tl.tensor,
-    total: tl.tensor,
+    shares_ptr: tl.tensor,  # [T, 2] out: each real token's share and shift
+    document_ids_ptr: tl.tensor,  # [T] out, int32: each real token's document
+    num_documents: tl.tensor,
+    num_tokens: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
+    """Goes back through the topic gate and the softmax. It shares its first arguments with `expectations_kernel`.
+
+    Pooling also gives each token's row the gradient share * grad_pooled + shift, where the shift is one number that
+    comes through the row's mean. Later kernels add that gradient from the shares and shifts that this one stores.
+    """
     slot = tl.program_id(0)
-    document, start, length, part = locate(offsets_ptr, slot, documents, total, plan.span)
-    parts, first, last = divide(length, part, plan.span, plan)
-    if part >= parts:
+    document, first_token, length, part = find_document(offsets_ptr, slot, num_documents, num_tokens, plan.part_size)
+    num_parts, begin, end = part_bounds(length, part, plan.part_size, plan)
+    if part >= num_parts:
         return
-    wide: tl.constexpr = attention_ptr.dtype.element_ty
+    dtype: tl.constexpr = attention_ptr.dtype.element_ty
     topics = tl.arange(0, plan.padded_topics)
-    live = topics < plan.topics
-    partials_ptr = holding(partials_ptr, tl.float64) + (slot - part).to(tl.int64) * 4 * plan.topics
-    mass = sum_parts(partials_ptr, parts, 4 * plan.topics, plan.topics, plan.padded_topics, plan.partial_rows)
-    mass = tl.where(mass == 0, 1, mass)  # a document without a real token
-    expected, rest = _expected(partials_ptr + plan.topics, parts, mass, wide, plan)
+    topic_mask = topics < plan.num_topics
+    partials_ptr = cast_pointer(partials_ptr, tl.float64) + (slot - part).to(tl.int64) * 4 * plan.num_topics
+    sum_alpha = _sum_over_document(partials_ptr, num_parts, plan)
+    sum_alpha = tl.where(sum_alpha == 0, 1, sum_alpha)  # A document may have no real token.
+    # `residual` gathers what all three expectations lose in rounding, each with its factor in de.
+    expected_p, residual = _expectation(partials_ptr + plan.num_topics, num_parts, sum_alpha, dtype, plan)
     if not plan.feature_gate:
-        expected_mean, rest_of_mean = _expected(partials_ptr + 2 * plan.topics, parts, mass, wide, plan)
-        summary = load_wide(summary_ptr + document * plan.topics + topics, live)
-        factors_ptr += document * (plan.gated + 2 * plan.gate_dim)
-        gate, grad_summary = excite_backward(
-            summary, expected, gate_down_ptr, gate_up_ptr, factors_ptr, part == 0, plan
+        expected_m, residual_m = _expectation(partials_ptr + 2 * plan.num_topics, num_parts, sum_alpha, dtype, plan)
+        summary = load_upcast(summary_ptr + document * plan.num_topics + topics, topic_mask)
+        gate_factors_ptr += document * (plan.gate_channels + 2 * plan.gate_dim)
+        # The gradient of the topic gate is E_i p.
+        gate, grad_summary = gate_backward(
+            summary, expected_p, gate_down_ptr, gate_up_ptr, gate_factors_ptr, stores_factors=part == 0, plan=plan
         )
         if grad_summary_ptr is not None:
-            grad_summary += load_wide(grad_summary_ptr + document * plan.topics + topics, live)
-        rest = gate * rest + grad_summary * rest_of_mean
+            grad_summary += load_upcast(grad_summary_ptr + document * plan.num_topics + topics, topic_mask)
+        residual = gate * residual + grad_summary * residual_m
     if grad_attention_ptr is not None:
-        expected_upstream, rest_of_upstream = _expected(partials_ptr + 3 * plan.topics, parts, mass, wide, plan)
-        rest += rest_of_upstream
+        expected_g, residual_g = _expectation(partials_ptr + 3 * plan.num_topics, num_parts, sum_alpha, dtype, plan)
+        residual += residual_g
 
-    within = tl.arange(0, plan.partial_rows)
-    for position in steps(first, last, plan.partial_rows):
-        tokens, inside = start + position + within, within < last - position
-        real = real_tokens(real_ptr, tokens, inside)
-        attention = load_rows(attention_ptr, tokens, real, plan.topics, plan.padded_topics)  # [BR, PN]
-        centred = load_wide(alignments_ptr + 2 * tokens, real)[:, None] - expected[None, :]
+    local = tl.arange(0, plan.softmax_step)
+    for position in runtime_range(begin, end, plan.softmax_step):
+        tokens = first_token + position + local
+        in_bounds = local < end - position
+        real = load_real(real_ptr, tokens, in_bounds)
+        attention = load_rows(attention_ptr, tokens, real, plan.num_topics, plan.padded_topics)  # [BR, PN]
+        centred = load_upcast(token_terms_ptr + 2 * tokens, real)[:, None] - expected_p[None, :]
         if not plan.feature_gate:
-            means = load_wide(alignments_ptr + 2 * tokens + 1, real)
-            centred = gate[None, :] * centred + grad_summary[None, :] * (means[:, None] - expected_mean[None, :])
+            means = load_upcast(token_terms_ptr + 2 * tokens + 1, real)
+            centred = gate[None, :] * centred + grad_summary[None, :] * (means[:, None] - expected_m[None, :])
         if grad_attention_ptr is not None:
-            centred += _upstream(grad_attention_ptr, attention, tokens, real, plan) - expected_upstream[None, :]
-        grad_scores = tl.where(real[:, None], attention * (centred - rest[None, :]), 0)
-        places = tokens[:, None] * plan.topics + topics[None, :]
-        tl.store(grad_scores_ptr + places, grad_scores, inside[:, None] & live[None, :])
+            centred += _load_grad_attention(grad_attention_ptr, attention, tokens, real, plan) - expected_g[None, :]
+        grad_scores = tl.where(real[:, None], attention * (centred - residual[None, :]), 0)
+        elements = tokens[:, None] * plan.num_topics + topics[None, :]
+        tl.store(grad_scores_ptr + elements, grad_scores, in_bounds[:, None] & topic_mask[None, :])
         if grad_score_bias_ptr is not None:
-            tl.store(grad_score_bias_ptr + tokens, tl.sum(grad_scores, 1), inside)
+            tl.store(grad_score_bias_ptr + tokens, tl.sum(grad_scores, 1), in_bounds)
         if not plan.feature_gate:
-            tl.store(shares_ptr + 2 * tokens + 1, tl.sum(attention * grad_summary[None, :], 1) / plan.width, real)
+            shift_ptrs = shares_ptr + 2 * tokens + 1
+            tl.store(shift_ptrs, tl.sum(attention * grad_summary[None, :], 1) / plan.width, real)
             attention *= gate[None, :]
         tl.store(shares_ptr + 2 * tokens, tl.sum(attention, 1), real)
-        tl.store(holding(owners_ptr, tl.int32) + tokens, document, real)
+        tl.store(cast_pointer(document_ids_ptr, tl.int32) + tokens, document, real)

@@ -1,6 +1,7 @@
-"""What the kernels share: loads, arithmetic, tickets, and every difference between a GPU and the interpreter.
+"""What the kernels share: loads, arithmetic, synchronisation, and every difference between a GPU and the interpreter.
 
-"Wide" is the accumulation dtype: float32, or float64 for float64. Rows and tokens are numbered in 64 bits.
+Kernels compute in the accumulation dtype, which is float64 for float64 inputs and float32 for all others. They number
+rows and tokens in 64 bits. plan.py explains the letters in the shape notes.
 """
 
 import inspect
@@ -11,34 +12,39 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-TWO_LOG2_E = tl.constexpr(2.8853900817779268)
+TWO_LOG2_E = tl.constexpr(2.8853900817779268)  # exp(2x) is 2 to the power of x times this.
 
 
-def pointers_and_numbers(function: Callable[..., None]) -> tuple[list[str], list[str]]:
-    """The names of a kernel's parameters. It takes pointers, then two or more numbers, then its plan."""
+def pointer_and_integer_names(function: Callable[..., None]) -> tuple[list[str], list[str]]:
+    """The names of a kernel's pointers, which end in `_ptr`, and those of its integers.
+
+    The launcher relies on their order. Every kernel takes its pointers, then two or more integers, and then its plan.
+    """
     names = [name for name in inspect.signature(function).parameters if name != "plan"]
     return [name for name in names if name.endswith("_ptr")], [name for name in names if not name.endswith("_ptr")]
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """No number's value is compiled in."""
-    return triton.jit(function, do_not_specialize=pointers_and_numbers(function)[1])
+    """`triton.jit` for a kernel that is not compiled again when an integer argument is 1 or a multiple of 16."""
+    _, integers = pointer_and_integer_names(function)
+    return triton.jit(function, do_not_specialize=integers)
 
 
-def _interpreted_steps(start: Any, stop: Any, step: Any) -> Iterator[Any]:
+def _interpreted_range(start: Any, stop: Any, step: Any) -> Iterator[Any]:
     while start < stop:
         yield start
         start = start + step
 
 
-# A `range` with run-time bounds, which Triton 3.6 cannot interpret. A `while` loop would not be pipelined on a GPU.
-steps = _interpreted_steps if INTERPRETED else tl.range
+# Triton 3.6 cannot interpret a `range` whose bounds are known only at run time, and a GPU would not pipeline a `while`
+# loop. Such loops use this name, which works in both.
+runtime_range = _interpreted_range if INTERPRETED else tl.range
 
 
 @triton.jit
-def load_wide(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Zero where not `live`, whatever the memory holds."""
-    loaded = tl.load(pointers, live, other=0.0)
+def load_upcast(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads in the accumulation dtype. Masked elements are 0, whatever the memory holds."""
+    loaded = tl.load(pointers, mask, other=0.0)
     if loaded.dtype != tl.float64:
         loaded = loaded.to(tl.float32)
     return loaded
@@ -46,94 +52,99 @@ def load_wide(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_rows(
-    matrix_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, size: tl.constexpr, padded: tl.constexpr
+    matrix_ptr: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, row_size: tl.constexpr, padded_size: tl.constexpr
 ) -> tl.tensor:
-    """Whole rows of a matrix with `size` columns: [rows, padded], wide."""
-    columns = tl.arange(0, padded)[None, :]
-    return load_wide(matrix_ptr + rows[:, None] * size + columns, live[:, None] & (columns < size))
+    """Loads whole rows of a contiguous matrix in the accumulation dtype, as [rows, padded_size] padded with zeros."""
+    columns = tl.arange(0, padded_size)[None, :]
+    return load_upcast(matrix_ptr + rows[:, None] * row_size + columns, row_mask[:, None] & (columns < row_size))
 
 
 @triton.jit
-def holding(scratch_ptr: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Scratch is cut from one wide buffer, whatever it is to hold."""
+def cast_pointer(scratch_ptr: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The host cuts all scratch from one buffer of floats, so scratch that holds another dtype needs this cast."""
     return scratch_ptr.to(tl.pointer_type(dtype))
 
 
 @triton.jit
-def arrives_last(ticket_ptr: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """True in one of the `programs` that share a ticket, which then sees all that the others stored before the call."""
-    # One thread takes the ticket for its program. The barrier puts every thread's stores before that thread's release.
+def arrives_last(ticket_ptr: tl.tensor, num_programs: tl.tensor) -> tl.tensor:
+    """Whether this program is the last of `num_programs` to call this function with the same ticket.
+
+    A ticket is a counter that starts at 0. The last program sees all that the others stored before their calls, so it
+    can add up their results, and no program has to wait.
+    """
+    # One thread increments the ticket for its program. This barrier puts every thread's stores before that release.
     tl.debug_barrier()
-    # The additions form one chain, so the acquire of the last synchronises with the release of every earlier one.
-    arrived = tl.atomic_add(ticket_ptr, 1, sem="acq_rel", scope="gpu")
-    # And this barrier puts every thread's later loads after the acquire.
+    # The increments form one chain, so the acquire of the last synchronises with the release of every earlier one.
+    arrived_before = tl.atomic_add(ticket_ptr, 1, sem="acq_rel", scope="gpu")
+    # This barrier puts every thread's later loads after the acquire.
     tl.debug_barrier()
-    return arrived == programs - 1
+    return arrived_before == num_programs - 1
 
 
 @triton.jit
 def sum_parts(
     partials_ptr: tl.tensor,
-    parts: tl.tensor,
+    num_parts: tl.tensor,
     stride: tl.constexpr,
     size: tl.constexpr,
-    padded: tl.constexpr,
+    padded_size: tl.constexpr,
     step: tl.constexpr,
 ) -> tl.tensor:
-    """The sum of `parts` vectors of `size` that lie `stride` apart, in the order of their places: [padded].
+    """Adds up `num_parts` vectors of `size` elements that lie `stride` apart, `step` at a time. Returns [padded_size].
 
-    Other programs of this launch may have stored them. ".cg" reads from L2, the cache that all multiprocessors share.
+    Other programs of this launch may have stored them, so the loads bypass this multiprocessor's own cache (".cg").
     """
-    columns = tl.arange(0, padded)[None, :]
-    total = tl.full([padded], 0, partials_ptr.dtype.element_ty)
-    for first in steps(0, parts, step):
-        places = first + tl.arange(0, step)[:, None]
-        live = (places < parts) & (columns < size)
-        total += tl.sum(tl.load(partials_ptr + places * stride + columns, live, other=0.0, cache_modifier=".cg"), 0)
+    columns = tl.arange(0, padded_size)[None, :]
+    total = tl.full([padded_size], 0, partials_ptr.dtype.element_ty)
+    for first_part in runtime_range(0, num_parts, step):
+        parts = first_part + tl.arange(0, step)[:, None]
+        mask = (parts < num_parts) & (columns < size)
+        total += tl.sum(tl.load(partials_ptr + parts * stride + columns, mask, other=0.0, cache_modifier=".cg"), 0)
     return total
 
 
 @triton.jit
-def store_or_add(pointers: tl.tensor, terms: tl.tensor, live: tl.tensor, add: tl.tensor) -> None:
-    """For memory that no other program of the launch touches."""
+def store_or_add(pointers: tl.tensor, terms: tl.tensor, mask: tl.tensor, add: tl.tensor) -> None:
+    """Stores `terms`, or with `add` adds them to what is there. No other program may touch that memory."""
     if add:
-        terms += tl.load(pointers, live, other=0.0).to(terms.dtype)
-        tl.debug_barrier()  # the thread that loads an element need not be the one that stores it
-    tl.store(pointers, terms, live)
+        terms += tl.load(pointers, mask, other=0.0).to(terms.dtype)
+        tl.debug_barrier()  # The thread that loads an element need not be the one that stores it.
+    tl.store(pointers, terms, mask)
 
 
 @triton.jit
-def exp_twice(x: tl.tensor) -> tl.tensor:
+def exp_2x(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * TWO_LOG2_E)
 
 
 @triton.jit
-def with_sign(size: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """C's `copysign` for wide numbers, in one instruction."""
-    bits: tl.constexpr = tl.int64 if x.dtype == tl.float64 else tl.int32
-    others: tl.constexpr = 2 ** (bits.primitive_bitwidth - 1) - 1
-    return (size.to(bits, bitcast=True) & others | x.to(bits, bitcast=True) & ~others).to(x.dtype, bitcast=True)
+def copysign(magnitude: tl.tensor, sign: tl.tensor) -> tl.tensor:
+    """C's `copysign` for float32 or float64, written so that it compiles to one instruction."""
+    bits: tl.constexpr = tl.int64 if sign.dtype == tl.float64 else tl.int32
+    all_but_sign: tl.constexpr = 2 ** (bits.primitive_bitwidth - 1) - 1
+    combined = magnitude.to(bits, bitcast=True) & all_but_sign | sign.to(bits, bitcast=True) & ~all_but_sign
+    return combined.to(sign.dtype, bitcast=True)
 
 
 @triton.jit
-def excess(x: tl.tensor, power: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """exp(2x) - 1, given `power` = exp(2x). Near 0, where the subtraction would cancel, it is Taylor's series.
+def expm1_2x(x: tl.tensor, exponential: tl.tensor, input_dtype: tl.constexpr) -> tl.tensor:
+    """exp(2x) - 1, given `exponential` = exp(2x). Near 0 the subtraction would cancel, so it takes Taylor's series.
 
-    For inputs of a half `dtype` the series stops early, and errs by a tenth of float16's own rounding.
+    For a 16-bit `input_dtype` the series has only two terms, and errs by a tenth of float16's own rounding.
     """
-    if dtype.primitive_bitwidth == 16:
-        result = tl.where(tl.abs(x) < 2.0**-7, x * (2 + 2 * x), power - 1)
+    if input_dtype.primitive_bitwidth == 16:
+        result = tl.where(tl.abs(x) < 2.0**-7, x * (2 + 2 * x), exponential - 1)
     else:
-        reach: tl.constexpr = 2.0**-6 if dtype == tl.float64 else 2.0**-2
+        series_limit: tl.constexpr = 2.0**-6 if input_dtype == tl.float64 else 2.0**-2
         tail = x * (x * (x * (8 / 315) + 4 / 45) + 4 / 15) + 2 / 3
-        result = tl.where(tl.abs(x) < reach, x * (2 + x * (2 + x * (x * tail + 4 / 3))), power - 1)
+        result = tl.where(tl.abs(x) < series_limit, x * (2 + x * (2 + x * (x * tail + 4 / 3))), exponential - 1)
     return result
 
 
 @triton.jit
 def reciprocal(x: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    """For a normal number or infinity. Within one ulp, without the range checks of `/`."""
-    if plan.ptx and x.dtype == tl.float32:
+    """1 / x within one ulp, for a normal number or infinity. It saves the range checks that Triton's `/` makes."""
+    if plan.inline_ptx and x.dtype == tl.float32:
         result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
         result = 1 / x
@@ -141,44 +152,50 @@ def reciprocal(x: tl.tensor, plan: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor, dtype: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
-    """Of a wide `x`, with a relative error that suits the inputs' `dtype`, however small `x` is."""
-    if plan.ptx and dtype.primitive_bitwidth == 16:  # PTX promises a relative error of 2^-11, which is float16's
+def tanh(x: tl.tensor, input_dtype: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
+    """tanh in the accumulation dtype. However small `x` is, its relative error suits the layer's `input_dtype`."""
+    if plan.inline_ptx and input_dtype.primitive_bitwidth == 16:
+        # PTX promises a relative error of 2^-11 for this instruction, which equals float16's own rounding.
         result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
-        # The exponential's form errs by an epsilon of 1. Near 0 a polynomial takes over, as far as it is as good.
+        # 1 - 2 / (1 + exp(2x)) has an absolute error of one epsilon, so near 0 a polynomial takes its place.
         square = x * x
-        if x.dtype == tl.float64:  # Taylor's
-            near, tail = square < 2.0**-12, square * (square * (-17 / 315) + 2 / 15) - 1 / 3
-        else:  # the one with the least relative error for |x| < 1/2, which is 1.5e-8
-            near = square < 0.25
+        if x.dtype == tl.float64:  # This is Taylor's series.
+            near_zero = square < 2.0**-12
+            tail = square * (square * (-17 / 315) + 2 / 15) - 1 / 3
+        else:  # These coefficients minimise the largest relative error for |x| < 1/2, which is then 1.5e-8.
+            near_zero = square < 0.25
             tail = square * (square * (square * 0.0172569843 - 0.0530529478) + 0.133259873) - 0.333331484
-        size = 1 - 2 * reciprocal(1 + exp_twice(tl.abs(x)), plan)  # near -1, the form would round a reciprocal near 1
-        result = tl.where(near, x + x * square * tail, with_sign(size, x))
+        # For a negative x the reciprocal would lie near 1, where its rounding error is largest. So this takes |x|.
+        magnitude = 1 - 2 * reciprocal(1 + exp_2x(tl.abs(x)), plan)
+        result = tl.where(near_zero, x + x * square * tail, copysign(magnitude, x))
     return result
 
 
 @triton.jit
-def wide_zeros(
-    like_ptr: tl.tensor, first: tl.constexpr, second: tl.constexpr = None, third: tl.constexpr = None
+def new_accumulator(
+    like_ptr: tl.tensor, size0: tl.constexpr, size1: tl.constexpr = None, size2: tl.constexpr = None
 ) -> tl.tensor:
-    """Up to three sizes, one by one: Triton 3.6 cannot pass a list of the plan's fields to a function."""
-    wide: tl.constexpr = tl.float64 if like_ptr.dtype.element_ty == tl.float64 else tl.float32
-    if second is None:
-        zeros = tl.full([first], 0, wide)
-    elif third is None:
-        zeros = tl.full([first, second], 0, wide)
+    """Zeros with up to three axes, in the accumulation dtype for the elements of `like_ptr`.
+
+    The sizes come one by one because Triton 3.6 cannot pass a list of the plan's fields to a function.
+    """
+    dtype: tl.constexpr = tl.float64 if like_ptr.dtype.element_ty == tl.float64 else tl.float32
+    if size1 is None:
+        zeros = tl.full([size0], 0, dtype)
+    elif size2 is None:
+        zeros = tl.full([size0, size1], 0, dtype)
     else:
-        zeros = tl.full([first, second, third], 0, wide)
+        zeros = tl.full([size0, size1, size2], 0, dtype)
     return zeros
 
 
 @triton.jit
 def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    """`total + left @ right`, with a wide `total`."""
-    if INTERPRETED or not plan.tensor_cores:  # the interpreter would multiply bfloat16's bit patterns
+    """`total + left @ right`, where `total` has the accumulation dtype."""
+    if INTERPRETED or not plan.tensor_cores:  # The interpreter would multiply bfloat16's bit patterns as integers.
         left, right = left.to(total.dtype), right.to(total.dtype)
-    if total.dtype == tl.float64:  # Triton 3.6 cannot compile its `tl.dot` beside a mask of bytes
+    if total.dtype == tl.float64:  # Triton 3.6 cannot compile a float64 `tl.dot` in a kernel that loads a boolean mask.
         total += tl.sum(tl.trans(left)[:, :, None] * right[:, None, :], 0)
     else:
         total = tl.dot(left, right, total, input_precision="tf32" if plan.tf32 else "ieee", out_dtype=total.dtype)

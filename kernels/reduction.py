@@ -1,94 +1,139 @@
-"""The last launch of the backward: every weight's gradient from its partial sums, in a fixed order."""
+"""The last launch of the backward, which adds up each weight's gradient from its partial sums.
+
+The sums have a fixed order, where atomic additions would not. plan.py explains the letters in the shape notes.
+"""
 
 import triton
 import triton.language as tl
 
-from tae_fast.kernels.primitives import kernel, load_wide, steps, wide_zeros
+from tae_fast.kernels.primitives import kernel, load_upcast, new_accumulator, runtime_range
 
 
 @triton.jit
-def _sum_block(
-    partials_ptr: tl.tensor,  # [parts, size]
-    gradient_ptr: tl.tensor,  # [size]
-    parts: tl.tensor,
+def _sum_partials(
+    partials_ptr: tl.tensor,  # [num_parts, size]
+    gradient_ptr: tl.tensor,  # [size] out
+    num_parts: tl.tensor,
     block: tl.tensor,
     size: tl.constexpr,
-    step: tl.constexpr,
-    columns: tl.constexpr,
+    step: tl.constexpr,  # The loop loads this many parts at a time.
+    block_size: tl.constexpr,
 ) -> tl.tensor:
-    """Sums `columns` elements if `block` is one of this gradient's. Returns its number within the next gradient."""
-    if (block >= 0) & (block * columns < size):
-        elements = block * columns + tl.arange(0, columns)
-        sums = wide_zeros(partials_ptr, step, columns)
-        for start in steps(0, parts, step):
-            places = (start + tl.arange(0, step)[:, None]).to(tl.int64)
-            live = (places < parts) & (elements[None, :] < size)
-            sums += load_wide(partials_ptr + places * size + elements[None, :], live)
+    """Sums one block of the gradient's elements, or does nothing if the gradient has no block of that number.
+
+    Returns `block` less this gradient's number of blocks, which is the program's block in the next gradient.
+    """
+    if (block >= 0) & (block * block_size < size):
+        elements = block * block_size + tl.arange(0, block_size)
+        sums = new_accumulator(partials_ptr, step, block_size)
+        for first_part in runtime_range(0, num_parts, step):
+            parts = (first_part + tl.arange(0, step)[:, None]).to(tl.int64)
+            mask = (parts < num_parts) & (elements[None, :] < size)
+            sums += load_upcast(partials_ptr + parts * size + elements[None, :], mask)
         tl.store(gradient_ptr + elements, tl.sum(sums, 0), elements < size)
-    return block - ((size - 1) // columns + 1)
+    return block - ((size - 1) // block_size + 1)
 
 
 @triton.jit
 def _sum_outer_products(
-    left_ptr: tl.tensor,  # [B, height]
-    right_ptr: tl.tensor,  # [B, width]
-    gradient_ptr: tl.tensor,  # [height, width]
-    documents: tl.tensor,
+    left_ptr: tl.tensor,  # [B, left_size], with rows that lie `left_stride` apart
+    right_ptr: tl.tensor,  # [B, right_size], with rows that lie `right_stride` apart
+    gradient_ptr: tl.tensor,  # [left_size, right_size] out
+    num_documents: tl.tensor,
     block: tl.tensor,
     left_stride: tl.constexpr,
     right_stride: tl.constexpr,
-    height: tl.constexpr,
-    width: tl.constexpr,
-    columns: tl.constexpr,
+    left_size: tl.constexpr,
+    right_size: tl.constexpr,
+    block_size: tl.constexpr,
 ) -> tl.tensor:
-    """As `_sum_block`, where each document's part is an outer product."""
-    size: tl.constexpr = height * width
-    if (block >= 0) & (block * columns < size):
-        elements = block * columns + tl.arange(0, columns)
-        sums = wide_zeros(left_ptr, 16, columns)
-        for start in steps(0, documents, 16):
-            places = (start + tl.arange(0, 16)[:, None]).to(tl.int64)
-            live = (places < documents) & (elements[None, :] < size)
-            left = load_wide(left_ptr + places * left_stride + elements[None, :] // width, live)
-            sums += left * load_wide(right_ptr + places * right_stride + elements[None, :] % width, live)
+    """Computes one block of the elements of `left.T @ right`. It takes and returns `block` as `_sum_partials` does."""
+    size: tl.constexpr = left_size * right_size
+    step: tl.constexpr = 16
+    if (block >= 0) & (block * block_size < size):
+        elements = block * block_size + tl.arange(0, block_size)
+        sums = new_accumulator(left_ptr, step, block_size)
+        for first_document in runtime_range(0, num_documents, step):
+            documents = (first_document + tl.arange(0, step)[:, None]).to(tl.int64)
+            mask = (documents < num_documents) & (elements[None, :] < size)
+            left = load_upcast(left_ptr + documents * left_stride + elements[None, :] // right_size, mask)
+            sums += left * load_upcast(right_ptr + documents * right_stride + elements[None, :] % right_size, mask)
         tl.store(gradient_ptr + elements, tl.sum(sums, 0), elements < size)
-    return block - ((size - 1) // columns + 1)
+    return block - ((size - 1) // block_size + 1)
 
 
 @kernel
 def reduction_kernel(
     query_partials_ptr: tl.tensor,  # [scoring_parts, N, A]
-    score_partials_ptr: tl.tensor,  # [scoring_parts, K]
-    key_partials_ptr: tl.tensor,  # [product_parts, K, D]
-    summary_ptr: tl.tensor,  # [B, C]
-    factors_ptr: tl.tensor,  # [B, C + 2G]: see `excite_backward`
-    grad_queries_ptr: tl.tensor,  # out, as are the next four
-    grad_score_weight_ptr: tl.tensor,
-    grad_gate_down_ptr: tl.tensor,
-    grad_gate_up_ptr: tl.tensor,
-    grad_key_weight_ptr: tl.tensor,  # or None
-    documents: tl.tensor,
+    score_weight_partials_ptr: tl.tensor,  # [scoring_parts, K]
+    key_weight_partials_ptr: tl.tensor,  # [key_weight_parts, K, D]
+    summary_ptr: tl.tensor,  # [B, C]: the gate's input
+    gate_factors_ptr: tl.tensor,  # [B, C + 2G], as `gate_backward` stores them
+    grad_queries_ptr: tl.tensor,  # [N, A] out
+    grad_score_weight_ptr: tl.tensor,  # [K] out
+    grad_gate_down_ptr: tl.tensor,  # [G, C] out
+    grad_gate_up_ptr: tl.tensor,  # [C, G] out
+    grad_key_weight_ptr: tl.tensor,  # [K, D] out, or None
+    num_documents: tl.tensor,
     scoring_parts: tl.tensor,
-    product_parts: tl.tensor,
+    key_weight_parts: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    """A program for each block of each gradient, one gradient after another."""
-    columns: tl.constexpr = plan.sum_columns
-    stride: tl.constexpr = plan.gated + 2 * plan.gate_dim
-    bottleneck_ptr = factors_ptr + plan.gated
+    """The blocks of all five gradients are numbered one after another, and there is a program for each block."""
+    factors_stride: tl.constexpr = plan.gate_channels + 2 * plan.gate_dim
+    bottleneck_ptr = gate_factors_ptr + plan.gate_channels
     block = tl.program_id(0).to(tl.int64)
-    block = _sum_block(
-        query_partials_ptr, grad_queries_ptr, scoring_parts, block, plan.topics * plan.attention_dim, 32, columns
+    block = _sum_partials(
+        query_partials_ptr,
+        grad_queries_ptr,
+        scoring_parts,
+        block,
+        size=plan.num_topics * plan.attention_dim,
+        step=32,
+        block_size=plan.reduction_block,
     )
-    block = _sum_block(score_partials_ptr, grad_score_weight_ptr, scoring_parts, block, plan.key_dim, 32, columns)
+    block = _sum_partials(
+        score_weight_partials_ptr,
+        grad_score_weight_ptr,
+        scoring_parts,
+        block,
+        size=plan.key_dim,
+        step=32,
+        block_size=plan.reduction_block,
+    )
+    grad_bottleneck_ptr = bottleneck_ptr + plan.gate_dim
     block = _sum_outer_products(
-        bottleneck_ptr + plan.gate_dim, summary_ptr, grad_gate_down_ptr, documents, block,
-        stride, plan.gated, plan.gate_dim, plan.gated, columns,
-    )  # fmt: skip
+        grad_bottleneck_ptr,
+        summary_ptr,
+        grad_gate_down_ptr,
+        num_documents,
+        block,
+        left_stride=factors_stride,
+        right_stride=plan.gate_channels,
+        left_size=plan.gate_dim,
+        right_size=plan.gate_channels,
+        block_size=plan.reduction_block,
+    )
+    grad_logits_ptr = gate_factors_ptr
     block = _sum_outer_products(
-        factors_ptr, bottleneck_ptr, grad_gate_up_ptr, documents, block,
-        stride, stride, plan.gated, plan.gate_dim, columns,
-    )  # fmt: skip
+        grad_logits_ptr,
+        bottleneck_ptr,
+        grad_gate_up_ptr,
+        num_documents,
+        block,
+        left_stride=factors_stride,
+        right_stride=factors_stride,
+        left_size=plan.gate_channels,
+        right_size=plan.gate_dim,
+        block_size=plan.reduction_block,
+    )
     if grad_key_weight_ptr is not None:
-        size: tl.constexpr = plan.key_dim * plan.width
-        _sum_block(key_partials_ptr, grad_key_weight_ptr, product_parts, block, size, 4, plan.key_sum_columns)
+        _sum_partials(
+            key_weight_partials_ptr,
+            grad_key_weight_ptr,
+            key_weight_parts,
+            block,
+            size=plan.key_dim * plan.width,
+            step=4,
+            block_size=plan.key_reduction_block,
+        )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tae_fast.backends import two_pass
 from tae_fast.backends.addresses import address, dtype_codes
-from tae_fast.backends.gpu_products import add_outer
+from tae_fast.backends.gpu_products import add_transposed_product
 from tae_fast.backends.interface import Gradients, Needs, Saved, Upstream
 from tae_fast.extension import BackendUnavailable, load_extension
 from tae_fast.inputs import Inputs, accumulation_dtype
@@ -150,7 +150,7 @@ def _score_backward(
         _point(call, keys=chunk, grad_keys=grad_keys, partials=partials)
         call.score_backward()
         if grad_keys is not None and needs.key_weight:
-            grad_key_weight = add_outer(grad_key_weight, grad_keys, clean_values[first : first + count])
+            grad_key_weight = add_transposed_product(grad_key_weight, grad_keys, clean_values[first : first + count])
         if grad_keys is not None and grad_values is not None:
             torch.mm(grad_keys, key_weight, out=grad_values[first : first + count])
     grad_queries = torch.empty_like(inputs.queries) if needs.queries else None

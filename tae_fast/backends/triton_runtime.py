@@ -1,4 +1,4 @@
-"""The Triton backend's dealings with Triton itself: which GPU this is, launching, and what a failure means."""
+"""The Triton backend's dealings with Triton itself: which GPU this is, how to launch, and what a failure means."""
 
 import subprocess
 from collections.abc import Callable
@@ -21,31 +21,30 @@ from tae_fast.kernels.plan import Hardware, Plan
 
 INTERPRETED = bool(primitives.INTERPRETED)
 OTHER_BACKEND = 'backend="native" needs no Triton.'
-# `launch` has a shortcut that rests on Triton's internals. tests/tools/triton_host.py has checked it on these versions.
+# `launch` has a fast path that rests on Triton's internals. tests/tools/triton_host.py checks it on these versions.
 CHECKED_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
-# AMD's binder also goes by the size of a tensor's storage.
-REMEMBERS = triton.__version__.startswith(CHECKED_VERSIONS) and not INTERPRETED and torch.version.hip is None
+# On AMD's GPUs Triton also picks a kernel by the size of each tensor's storage, which the fast path does not look at.
+CACHES_LAUNCHES = triton.__version__.startswith(CHECKED_VERSIONS) and not INTERPRETED and torch.version.hip is None
 
 
-class _Compiled(NamedTuple):
-    """What the binder's last step, the launch, takes of a compiled kernel."""
+class _CachedLaunch(NamedTuple):
+    """What is needed to launch a compiled kernel without going through Triton's Python code."""
 
     run: Callable[..., None]
     function: int
     metadata: Any
-    stream_of: Callable[[int], int]
-    kernel: Any  # which unloads its function when it dies
-    plan: Plan | None  # whose `id` is in the key, as its hash would take longer, and so must not pass to another
+    current_stream: Callable[[int], int]
+    kernel: Any  # It is held here because Triton unloads `function` when the kernel object is freed.
+    plan: Plan | None  # It is held here because the cache's key has its `id`, which must not pass to another plan.
 
 
-_compiled: dict[tuple[Any, ...], _Compiled] = {}  # see `launch`
-_refused: dict[tuple[Any, ...], str] = {}  # the kernels that did not compile or fit, and why
+_cached_launches: dict[tuple[Any, ...], _CachedLaunch] = {}
+_failed_kernels: dict[tuple[Any, ...], str] = {}  # This has the error message of each that did not compile or fit.
 
-
-# How Triton's compiler, its helper programs and its loader fail.
+# Triton's compiler, its helper programs and its loader fail with these exceptions.
 _FAILURES = (TritonError, RuntimeError, AssertionError, ImportError, OSError, subprocess.SubprocessError)
-# The signs of a failure that every kernel would meet, and its cure.
-_CURES = {
+# An error that holds one of these phrases would stop every kernel on this machine. Each phrase maps to our advice.
+_REMEDIES = {
     "C compiler": "Install a C compiler and Python's headers, or set CC.",
     "CalledProcessError": "Install a C compiler and Python's headers, or set CC.",
     "Python.h": "Install Python's headers.",
@@ -56,34 +55,35 @@ _CURES = {
 }
 
 
-def _blames_triton(error: Exception) -> bool:
-    """False for what another backend would meet too: a full GPU, or one that an earlier kernel has stopped."""
+def _is_tritons_fault(error: Exception) -> bool:
+    """False for an error that another backend would meet too: a full GPU, or one that an earlier kernel has stopped."""
     message = str(error)
     if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "out of memory" in message:
         return False
-    return "Triton Error [" not in message or "image" in message  # the driver's errors, but for a rejected binary
+    # Triton passes on the driver's errors under this prefix. Of those, only a rejected kernel image is Triton's fault.
+    return "Triton Error [" not in message or "image" in message
 
 
-def _unavailable(error: Exception, of_one_kernel: bool) -> BackendUnavailable:
-    """A failure of one kernel is put down to the sizes compiled into it, unless it shows a sign of `_CURES`."""
+def _as_unavailable(error: Exception, from_one_kernel: bool) -> BackendUnavailable:
+    """Turns Triton's error into ours. One kernel's failure is put down to its sizes, unless `_REMEDIES` knows it."""
     cause = f"{type(error).__name__}: {error}"
-    cure = next((cure for sign, cure in _CURES.items() if sign in cause), None)
-    if cure is None and of_one_kernel:
+    remedy = next((remedy for phrase, remedy in _REMEDIES.items() if phrase in cause), None)
+    if remedy is None and from_one_kernel:
         return SizesUnsupported(
             f"Triton cannot compile or fit a kernel for these sizes ({cause}). Others may work. {OTHER_BACKEND}"
         )
-    cure = cure or "Try the Triton that torch ships with."
-    return BackendUnavailable(f"Triton cannot compile or load its kernels ({cause}). {cure} {OTHER_BACKEND}")
+    remedy = remedy or "Try the Triton that torch ships with."
+    return BackendUnavailable(f"Triton cannot compile or load its kernels ({cause}). {remedy} {OTHER_BACKEND}")
 
 
 def device_guard(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device. The interpreter computes with numpy, which would warn of each inf."""
+    """The context in which to launch: it makes `device` current, or in the interpreter silences NumPy's warnings."""
     return np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device.index)
 
 
 @cache
 def hardware(device: torch.device) -> Hardware:
-    """Raises `BackendUnavailable` for a device that the kernels cannot run on."""
+    """The kind of GPU that `device` is. Raises `BackendUnavailable` if the kernels cannot run on it."""
     if INTERPRETED and device.type in ("cpu", "cuda"):
         return "interpreter"
     if device.type != "cuda":
@@ -93,15 +93,16 @@ def hardware(device: torch.device) -> Hardware:
         )
     try:
         with device_guard(device):
-            target = triton.runtime.driver.active.get_current_target()  # the first call builds Triton's C helpers
+            target = triton.runtime.driver.active.get_current_target()  # The first call builds Triton's C helpers.
     except _FAILURES as error:
-        if _blames_triton(error):
-            raise _unavailable(error, of_one_kernel=False) from error
+        if _is_tritons_fault(error):
+            raise _as_unavailable(error, from_one_kernel=False) from error
         raise
     return hardware_of(target)
 
 
 def hardware_of(target: Any) -> Hardware:
+    """The kind of GPU that Triton's `GPUTarget` describes."""
     if target.backend == "hip":
         return "amd"
     if target.backend != "cuda" or target.arch < 75:
@@ -113,72 +114,86 @@ def hardware_of(target: Any) -> Hardware:
 
 
 @cache
-def _parameters(function: Callable[..., None]) -> tuple[Any, Any]:
-    """From a kernel's arguments by name, these pick its pointers and its numbers, each in the kernel's order."""
-    return tuple(itemgetter(*names) for names in primitives.pointers_and_numbers(function))  # type: ignore[return-value]
+def _argument_getters(function: Callable[..., None]) -> tuple[Any, Any]:
+    """Two functions that take a dictionary of arguments, and return the kernel's pointers and its integers in order."""
+    pointer_names, integer_names = primitives.pointer_and_integer_names(function)
+    return itemgetter(*pointer_names), itemgetter(*integer_names)
 
 
 def launch(
     kernel: Any,
     programs: int,
     plan: Plan | None,
+    /,
+    *,
     warps: int,
     stages: int = 1,
-    registers: int | None = None,
-    /,
+    max_registers: int | None = None,
     **arguments: Any,
 ) -> None:
-    """On the current stream. The `arguments` have the kernel's names, and its first is a tensor.
+    """Launches `programs` copies of a kernel on the current stream.
 
-    Triton's binder, which picks the compiled kernel that suits the arguments, costs several times the launch itself. On
-    NVIDIA's GPUs it goes by dtypes, Nones, alignment to 16 bytes and the numbers' widths. So its pick for aligned
-    tensors and 32-bit numbers is remembered, and later launched with plain addresses.
+    Triton's own launch spends most of its time in picking the compiled kernel that suits the arguments. On NVIDIA's
+    GPUs that choice depends only on dtypes, on which pointers are None or aligned to 16 bytes, and on the integers'
+    widths. So the choice for aligned tensors and 32-bit integers is cached here, and launched with plain addresses.
+
+    Args:
+        plan: is compiled into the kernel. It is None for a kernel that takes no plan.
+        warps: Triton's `num_warps`.
+        stages: Triton's `num_stages`.
+        max_registers: the limit for each thread on NVIDIA's GPUs. None leaves it to the compiler.
+        arguments: the kernel's other arguments by name. Its first pointer must not be None.
     """
-    pick_pointers, pick_numbers = _parameters(kernel.fn)
-    pointers, numbers = pick_pointers(arguments), pick_numbers(arguments)
+    get_pointers, get_integers = _argument_getters(kernel.fn)
+    pointers, integers = get_pointers(arguments), get_integers(arguments)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
     dtypes = [None if tensor is None else tensor.dtype for tensor in pointers]
     device = pointers[0].get_device()
-    key = kernel.fn, id(plan), warps, stages, registers, device, *dtypes
-    usual = REMEMBERS and gcd(16, *addresses) == 16 and max(numbers) < 2**31 and not _is_profiled()
-    if usual and (compiled := _compiled.get(key)) is not None:
-        stream, rest = compiled.stream_of(device), numbers if plan is None else (*numbers, plan)
-        compiled.run(programs, 1, 1, stream, compiled.function, compiled.metadata, None, None, None, *addresses, *rest)
+    key = kernel.fn, id(plan), warps, stages, max_registers, device, *dtypes  # A plan's hash would take longer.
+    is_aligned = gcd(16, *addresses) == 16
+    is_cacheable = CACHES_LAUNCHES and is_aligned and max(integers) < 2**31 and not _is_profiled()
+    if is_cacheable and (cached := _cached_launches.get(key)) is not None:
+        stream = cached.current_stream(device)
+        others = integers if plan is None else (*integers, plan)
+        # After the grid come the stream and the kernel. The three Nones are a profiler's metadata and its two hooks.
+        cached.run(programs, 1, 1, stream, cached.function, cached.metadata, None, None, None, *addresses, *others)
         return
 
-    if (plan, key) in _refused:  # Triton would spend seconds to fail again
-        raise SizesUnsupported(_refused[plan, key])
-    if torch.version.hip and programs * warps * 64 >= 2**32:
+    if (plan, key) in _failed_kernels:  # Triton would spend seconds to fail again.
+        raise SizesUnsupported(_failed_kernels[plan, key])
+    if torch.version.hip and programs * warps * 64 >= 2**32:  # AMD limits a launch's threads, and its warps have 64.
         raise ValueError(
             f"this input needs {programs:,} programs, but an AMD GPU launches under {2**26 // warps:,}. "
             "Pass fewer documents at once, and with `index` only the rows that they use."
         )
     if plan is not None:
         arguments["plan"] = plan
-    if registers and plan and plan.ptx:  # only NVIDIA's compiler has it
-        arguments["maxnreg"] = registers
+    if max_registers and plan and plan.inline_ptx:  # Only NVIDIA's compiler has this option.
+        arguments["maxnreg"] = max_registers
     try:
-        compiled = kernel[(programs,)](  # one axis, since the others end at 65,535
+        compiled = kernel[(programs,)](  # The grid has one axis, because the other two end at 65,535.
             **arguments,
             num_warps=warps,
             num_stages=stages,
             enable_fp_fusion=True,
-            debug=kernel is prepare_kernel,  # keeps its asserts
-            sanitize_overflow=False,  # `debug` would otherwise check every integer operation
+            debug=kernel is prepare_kernel,  # Triton drops a kernel's asserts without this.
+            sanitize_overflow=False,  # `debug` would otherwise also check every integer operation.
         )
     except _FAILURES as error:
-        if INTERPRETED or not _blames_triton(error):
+        if INTERPRETED or not _is_tritons_fault(error):
             raise
-        refusal = _unavailable(error, of_one_kernel=True)
-        if isinstance(refusal, SizesUnsupported):
-            _refused[plan, key] = str(refusal)
-        raise refusal from error
-    if usual:
-        stream_of = triton.runtime.driver.active.get_current_stream
-        _compiled[key] = _Compiled(compiled.run, compiled.function, compiled.packed_metadata, stream_of, compiled, plan)
+        unavailable = _as_unavailable(error, from_one_kernel=True)
+        if isinstance(unavailable, SizesUnsupported):
+            _failed_kernels[plan, key] = str(unavailable)
+        raise unavailable from error
+    if is_cacheable:
+        current_stream = triton.runtime.driver.active.get_current_stream
+        _cached_launches[key] = _CachedLaunch(
+            compiled.run, compiled.function, compiled.packed_metadata, current_stream, compiled, plan
+        )
 
 
 def _is_profiled() -> bool:
-    """Whether a profiler has set a hook, or a chain of them, which only the binder calls."""
+    """Whether a profiler has set a launch hook, which only Triton's own launch calls."""
     hook = triton.knobs.runtime.launch_enter_hook
-    return bool(getattr(hook, "calls", hook))
+    return bool(getattr(hook, "calls", hook))  # Triton has either one hook here or a chain, which may be empty.

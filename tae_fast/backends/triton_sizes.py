@@ -1,4 +1,4 @@
-"""What the Triton backend's forward and backward agree on: the plan of a call, and the sizes that follow from it."""
+"""What the Triton backend's forward and backward share: a call's plan, and the sizes and limits that follow from it."""
 
 from typing import Any
 
@@ -7,11 +7,17 @@ from torch import Tensor
 
 from tae_fast.backends import triton_runtime as runtime
 from tae_fast.inputs import Inputs, accumulation_dtype
-from tae_fast.kernels.plan import TILES, Plan, Tiles, make_plan
+from tae_fast.kernels.plan import TILES, Plan, Tiles, ceil_div, make_plan
 from tae_fast.tokens import Tokens
 
-ALL_REGISTERS = 255  # for the kernels in which ptxas would otherwise spill a little, to fit one more program
+# A thread can have no more. Without a stated limit, ptxas may spill a few so that one more program fits beside it.
+ALL_REGISTERS = 255
 REGISTERS_FOR_12_WARPS = 168  # With this limit a multiprocessor holds 12 warps, and with `ALL_REGISTERS` it holds 8.
+
+
+def scoring_registers(plan: Plan) -> int | None:
+    """The limit on each thread's registers in a kernel that scores. Fewer warps than usual each hold more of a tile."""
+    return ALL_REGISTERS if plan.forward_warps < plan.warps else None
 
 
 def shared_backward_registers(plan: Plan, dtype: torch.dtype) -> int:
@@ -21,74 +27,89 @@ def shared_backward_registers(plan: Plan, dtype: torch.dtype) -> int:
     warp are the exception: before sm_90 it makes their inner loop spill. They also gain little from it, since their
     launch has at most 1,024 warps, which is about 8 for each multiprocessor of an A100 or H100.
     """
-    return ALL_REGISTERS if dtype == torch.float64 or plan.sweep_columns == 32 else REGISTERS_FOR_12_WARPS
+    is_one_warp = plan.backward_columns == 32
+    return ALL_REGISTERS if dtype == torch.float64 or is_one_warp else REGISTERS_FOR_12_WARPS
 
 
 def _allows_tf32(values: Tensor) -> bool:
     return values.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def plan_of(inputs: Inputs, scored: bool = False) -> tuple[Plan, Tiles]:
+def layer_plan(inputs: Inputs, prescored: bool = False) -> tuple[Plan, Tiles]:
+    """The plan for these inputs, and the tunable sizes of their GPU. `make_plan` explains `prescored`."""
     values = inputs.values
-    hardware, (topics, attention_dim) = runtime.hardware(values.device), inputs.queries.shape
+    num_topics, attention_dim = inputs.queries.shape
+    width, gate_dim = values.shape[1], inputs.gate_down.shape[0]
+    hardware = runtime.hardware(values.device)
     tiles = TILES[hardware]
     plan = make_plan(
-        hardware, tiles, values.itemsize, _allows_tf32(values), values.shape[1], topics, attention_dim,
-        inputs.gate_down.shape[0], inputs.per_topic, inputs.feature_gate, scored,
-    )  # fmt: skip
+        hardware,
+        tiles,
+        values.itemsize,
+        _allows_tf32(values),
+        width,
+        num_topics,
+        attention_dim,
+        gate_dim,
+        inputs.per_topic,
+        inputs.feature_gate,
+        prescored,
+    )
     return plan, tiles
 
 
-def plan_of_vectors(values: Tensor, attention: Tensor) -> Plan:
-    hardware, width, topics = runtime.hardware(values.device), values.shape[1], attention.shape[1]
-    return make_plan(hardware, TILES[hardware], values.itemsize, _allows_tf32(values), width, topics)
+def topic_vectors_plan(values: Tensor, attention: Tensor) -> Plan:
+    width, num_topics = values.shape[1], attention.shape[1]
+    hardware = runtime.hardware(values.device)
+    return make_plan(hardware, TILES[hardware], values.itemsize, _allows_tf32(values), width, num_topics)
 
 
-def layout_of(tokens: Tokens) -> dict[str, Any]:
+def layout_arguments(tokens: Tokens) -> dict[str, Any]:
     """The arguments by which a kernel finds its tokens and their rows."""
     return {
         "values_ptr": tokens.values,
         "real_ptr": tokens.real,
         "offsets_ptr": tokens.offsets,
         "index_ptr": tokens.index,
-        "documents": tokens.documents,
-        "total": tokens.total,
-        "row_count": tokens.values.shape[0],
+        "num_documents": tokens.documents,
+        "num_tokens": tokens.total,
+        "num_rows": tokens.values.shape[0],
     }
 
 
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def slots(tokens: Tokens, total: int, size: int) -> int:
-    """The programs that `total` tokens get at `size` for each: see kernels/layout.py."""
+def count_slots(tokens: Tokens, num_tokens: int, slot_size: int) -> int:
+    """How many programs are enough, if each takes `slot_size` tokens of one document. kernels/layout.py shows why."""
     if tokens.offsets is None:
-        return tokens.documents * ceil_div(total // tokens.documents, size)
-    return total // size + tokens.documents
+        return tokens.documents * ceil_div(num_tokens // tokens.documents, slot_size)
+    return num_tokens // slot_size + tokens.documents
 
 
-def chunk_size(values: Tensor, plan: Plan, tiles: Tiles) -> int:
-    """The rows whose keys are held at once. Chunks are about equal, and whole blocks."""
-    rows = values.shape[0]
+def rows_per_chunk(values: Tensor, plan: Plan, tiles: Tiles) -> int:
+    """How many rows' keys are held at once. Per-topic keys come in chunks of about equal size and of whole blocks."""
+    num_rows = values.shape[0]
     if not plan.per_topic:
-        return rows
-    blocks, fitting = ceil_div(rows, plan.block), tiles.chunk_bytes // (plan.block * plan.key_dim * values.itemsize)
-    return min(rows, plan.block * ceil_div(blocks, ceil_div(blocks, max(1, fitting))))
+        return num_rows
+    num_blocks = ceil_div(num_rows, plan.product_block)
+    block_bytes = plan.product_block * plan.key_dim * values.itemsize
+    num_chunks = ceil_div(num_blocks, max(1, tiles.chunk_bytes // block_bytes))
+    return min(num_rows, plan.product_block * ceil_div(num_blocks, num_chunks))
 
 
-def chunks(rows: int, size: int) -> list[tuple[int, int]]:
-    """Each chunk's start and stop. The stream orders the chunks' launches, so they can share their buffers."""
-    return [(0, rows)] if size == rows else [(start, min(start + size, rows)) for start in range(0, rows, size)]
+def chunk_bounds(num_rows: int, chunk_rows: int) -> list[tuple[int, int]]:
+    """Where each chunk begins and ends. The stream runs the chunks' launches in order, so they can share buffers."""
+    if chunk_rows == num_rows:
+        return [(0, num_rows)]
+    return [(begin, min(begin + chunk_rows, num_rows)) for begin in range(0, num_rows, chunk_rows)]
 
 
-def cut(matrix: Tensor, start: int, stop: int) -> Tensor:
-    """`matrix[start:stop]`, without the cost of a view where that is the whole."""
-    return matrix if stop - start == matrix.shape[0] else matrix[start:stop]
+def slice_rows(matrix: Tensor, begin: int, end: int) -> Tensor:
+    """`matrix[begin:end]`, without the cost of a view where that is the whole matrix."""
+    return matrix if end - begin == matrix.shape[0] else matrix[begin:end]
 
 
-def scratch(values: Tensor, *sizes: int) -> list[Tensor]:
-    """Flat wide buffers of at least these sizes, aligned to 16 bytes, from one allocation."""
-    aligned = [size + 3 & -4 for size in sizes]
-    whole = values.new_empty(sum(aligned), dtype=accumulation_dtype(values.dtype))
-    return whole.unsafe_split_with_sizes(aligned)  # type: ignore[return-value]  # autograd need not know them as views
+def allocate_scratch(values: Tensor, *sizes: int) -> list[Tensor]:
+    """A flat buffer of at least each size, in the values' accumulation dtype. One allocation holds them all."""
+    aligned_sizes = [(size + 3) // 4 * 4 for size in sizes]  # Multiples of 4 elements keep each aligned to 16 bytes.
+    whole = values.new_empty(sum(aligned_sizes), dtype=accumulation_dtype(values.dtype))
+    # The "unsafe" split is faster because autograd does not track its results as views, which scratch does not need.
+    return whole.unsafe_split_with_sizes(aligned_sizes)  # type: ignore[return-value]

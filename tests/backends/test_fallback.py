@@ -62,8 +62,8 @@ def break_triton(monkeypatch, error, width=None):
 
     for kind in triton.JITFunction, InterpretedFunction:
         monkeypatch.setattr(kind, "run", broken(kind.run))
-    monkeypatch.setattr(triton_runtime, "_compiled", {})  # kernels that have run would go past `run`
-    monkeypatch.setattr(triton_runtime, "_refused", {})
+    monkeypatch.setattr(triton_runtime, "_cached_launches", {})  # kernels that have run would go past `run`
+    monkeypatch.setattr(triton_runtime, "_failed_kernels", {})
     if not ON_GPU:
         monkeypatch.setattr(triton_runtime, "INTERPRETED", False)
         monkeypatch.setattr(triton_runtime, "hardware", lambda device: "interpreter")

@@ -52,7 +52,7 @@ def retile(monkeypatch):
 @pytest.fixture(params=["torch multiplies", "kernels multiply"])
 def dtype(request, tiled, monkeypatch, retile):
     """The interpreter takes the kernels' own products in float32 too, where the tolerance hides less."""
-    retile(block=64)
+    retile(product_block=64)
     if request.param == "torch multiplies":
         return torch.float32
     if not tiled.simulated:
@@ -102,7 +102,7 @@ def test_documents_of_several_tiles(tiled, launches, architecture, dtype):
     problem.mask[1, :100] = False
     found = assert_accurate(with_gap(problem, 0, 70), tiled)
     assert not found["hidden"][~problem.mask].any()
-    assert dict(launches)["alignment"] == 6
+    assert dict(launches)["expectations"] == 6
 
 
 @pytest.mark.parametrize("architecture, topics", [(SHARED, 35), (PER_TOPIC, 2)], ids=["shared", "per_topic"])
@@ -126,7 +126,7 @@ def test_a_last_block_of_columns_can_choose_the_plain_tanh(tiled, queries, weigh
 )
 def test_a_long_document_is_pooled_by_several_programs(tiled, launches, retile, layout, hint, spread):
     """Its parts are longer than a slot, so some of its slots are left over."""
-    retile(longest_of_few=40, most_parts=2)
+    retile(max_pooled_in_small_batch=40, most_parts=2)
     problem = with_lengths(tiled, PER_TOPIC if hint else SHARED, [33, 131], layout=layout, rows=5)
     assert_accurate(replace(problem, max_length=hint), tiled, wanted=("gate_down", "gate_up"))
     assert ("spread_pooling" in names(launches)) == spread
@@ -134,7 +134,7 @@ def test_a_long_document_is_pooled_by_several_programs(tiled, launches, retile, 
 
 @pytest.mark.parametrize("documents, expected", [(1, ["forward", "spread_pooling"]), (2, ["prepare", "forward"])])
 def test_pooling_is_spread_when_documents_are_few(tiled, launches, retile, documents, expected):
-    retile(few_documents=2, longest_of_few=8)
+    retile(small_batch=2, max_pooled_in_small_batch=8)
     assert_accurate(make_problem(tiled, SHARED, batch=documents), tiled, wanted=())
     assert names(launches) == expected
 
@@ -146,12 +146,12 @@ def test_the_search_for_a_document_takes_several_steps(tiled):
 
 def test_the_softmax_merges_more_tiles_than_a_step_takes(tiled):
     problem = make_problem(tiled, SHARED, batch=1, length=70, topics=257, mask="holes")
-    assert plan.make_plan("amd", plan.TILES["amd"], 4, False, 12, 257).partial_rows == 2  # against 3 tiles
+    assert plan.make_plan("amd", plan.TILES["amd"], 4, False, 12, 257).softmax_step == 2  # against 3 tiles
     assert_accurate(problem, tiled, wanted=())
 
 
 def test_a_program_takes_several_spans_of_rows(tiled, launches, retile, dtype):
-    retile(sweep_parts=2, split_warps=1)
+    retile(max_backward_parts=2, key_gradient_warps=1)
     problem = make_problem(tiled, SHARED, batch=1, length=290, mask="holes", dtype=dtype)
     assert_accurate(with_gap(problem, 9, 250), tiled, wanted=("key_weight", "topics"))
     assert dict(launches)["shared_backward"] == 2 and dict(launches).get("projection_backward", 1) == 1
@@ -159,7 +159,7 @@ def test_a_program_takes_several_spans_of_rows(tiled, launches, retile, dtype):
 
 def test_chunks(tiled, launches, retile, dtype):
     """The first chunk is all padding, the second ends inside a document and the last is short."""
-    retile(chunk_bytes=1, block=32)
+    retile(chunk_bytes=1, product_block=32)
     problem = make_problem(tiled, PER_TOPIC, length=41, topics=2, dtype=dtype, mask="holes")
     assert_accurate(with_gap(problem, 0, 32), tiled)
     assert names(launches).count("per_topic_backward") >= 3
@@ -167,7 +167,7 @@ def test_chunks(tiled, launches, retile, dtype):
 
 def frequent_rows(target, retile):
     """Two rows in succession are divided among programs, one into parts longer than a slot."""
-    retile(span=4, most_parts=3, longest_of_few=8)
+    retile(part_size=4, most_parts=3, max_pooled_in_small_batch=8)
     problem = with_lengths(target, SHARED, [7, 15], layout="indexed", rows=4, extras=EXTRAS)
     problem.index[problem.mask] = torch.tensor([0] * 3 + [1] * 5 + [3] * 14)[torch.randperm(22)].to(target.device)
     return problem
@@ -203,7 +203,7 @@ def test_bad_positions_become_no_address_even_unchecked(tiled, monkeypatch, reti
     """With the asserts taken out, every load and store of a whole step lies within a tensor of its launch."""
     if not tiled.simulated:
         pytest.skip("it watches the interpreter's memory accesses")
-    retile(span=4, tile=4, longest_of_few=4)
+    retile(part_size=4, tile_tokens=4, max_pooled_in_small_batch=4)
     launch = runtime.launch
 
     def unchecked(kernel, *options, **arguments):
@@ -272,7 +272,7 @@ def test_the_largest_score_weights_that_are_factored(erring, attention_dim, sign
     problem = make_problem(erring, SHARED, length=37, attention_dim=attention_dim, mask="none", extras=["weights"])
     weights = torch.tensor(signs).repeat(attention_dim // len(signs))
     error = (4 * attention_dim + weights.sum() ** 2).sqrt()
-    problem.tensors["score_weight"].copy_(0.99 * scoring.LARGEST_ERROR.value / error * weights)
+    problem.tensors["score_weight"].copy_(0.99 * scoring.MAX_SCORE_ERROR.value / error * weights)
     for name in "query_weight", "key_weight":
         problem.tensors[name] /= 20
     assert_accurate(problem, erring)
@@ -289,7 +289,7 @@ def test_the_largest_score_weights_that_are_factored(erring, attention_dim, sign
 )
 def test_only_what_is_wanted_is_launched(tiled, launches, wanted, behind_the_scores):
     make_problem(tiled, SHARED).run("triton", wanted)
-    assert names(launches) == ["prepare", "forward", "alignment", "softmax_backward", *behind_the_scores]
+    assert names(launches) == ["prepare", "forward", "expectations", "softmax_backward", *behind_the_scores]
 
 
 def test_a_half_type_without_tensor_cores_is_multiplied_by_torch(tiled, monkeypatch):
@@ -309,7 +309,7 @@ class FailingKernel:
         raise self.error
 
     def launch(self, programs=1):
-        runtime.launch(self, programs, None, 8, first_ptr=torch.ones(1), second_ptr=None, start=0, stop=1)
+        runtime.launch(self, programs, None, warps=8, first_ptr=torch.ones(1), second_ptr=None, start=0, stop=1)
 
 
 def launch_failing_with(error, monkeypatch):
@@ -384,9 +384,9 @@ def test_cpu_tensors_need_the_interpreter():
     assert "BackendUnavailable" in child.stderr and "TRITON_INTERPRET=1" in child.stderr
 
 
-@pytest.mark.parametrize("version, remembers", [("3.6.0", True), ("3.10.0", False), ("4.0.0", False)])
-def test_only_a_checked_triton_is_launched_past_its_binder(monkeypatch, version, remembers):
+@pytest.mark.parametrize("version, caches", [("3.6.0", True), ("3.10.0", False), ("4.0.0", False)])
+def test_only_a_checked_triton_has_its_launches_cached(monkeypatch, version, caches):
     monkeypatch.setattr(triton, "__version__", version)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(runtime.primitives, "INTERPRETED", False)
-    assert runpy.run_path(runtime.__file__)["REMEMBERS"] == remembers
+    assert runpy.run_path(runtime.__file__)["CACHES_LAUNCHES"] == caches

@@ -36,7 +36,7 @@ class Kernel(NamedTuple):
     module: str
     name: str
     arguments: tuple  # each name, with None, a number, or a tensor's dtype and whether it is aligned to 16 bytes
-    options: tuple  # the rest of `runtime.launch`'s arguments
+    options: tuple  # as `triton_compile.Launch.options`
 
 
 files = {}  # in the child: each kernel, and the first test file that launches it
@@ -53,9 +53,10 @@ def example_of(kind):
     return torch.empty(2, dtype=kind[0], device="meta")[0 if kind[1] else 1 :] if isinstance(kind, tuple) else kind
 
 
-def note(kernel, programs, *options, **arguments):
-    kinds = tuple((name, kind_of(argument)) for name, argument in arguments.items())
-    found = Kernel(kernel.fn.__module__, kernel.fn.__name__, kinds, options)
+def note(*first, **rest):
+    launch = triton_compile.Launch.of(*first, **rest)
+    kinds = tuple((name, kind_of(argument)) for name, argument in launch.arguments.items())
+    found = Kernel(launch.kernel.fn.__module__, launch.kernel.fn.__name__, kinds, launch.options)
     files.setdefault(tuple(found), os.environ["PYTEST_CURRENT_TEST"].partition("::")[0])
 
 

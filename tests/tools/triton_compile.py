@@ -82,19 +82,24 @@ class Case:
 
 
 class Launch(NamedTuple):
-    """The arguments of `runtime.launch`."""
+    """One call of `runtime.launch`."""
 
-    arguments: dict
+    arguments: dict  # the kernel's own
     kernel: Any
     programs: int
     plan: Any
     warps: int
-    stages: int = 1
-    registers: int | None = None
+    stages: int
+    max_registers: int | None
+
+    @classmethod
+    def of(cls, kernel, programs, plan, /, *, warps, stages=1, max_registers=None, **arguments):
+        """Takes what `runtime.launch` takes."""
+        return cls(arguments, kernel, programs, plan, warps, stages, max_registers)
 
     @property
     def options(self):
-        return self[3:]
+        return self.plan, self.warps, self.stages, self.max_registers
 
 
 class AbsentGPU:
@@ -125,7 +130,7 @@ def pretend(case):
     with (
         mock.patch.object(JITFunction, "run", warm_up),
         mock.patch.dict(TILES, {hardware: TILES[hardware]._replace(**case.tiles)}),
-        mock.patch.object(runtime, "REMEMBERS", False),
+        mock.patch.object(runtime, "CACHES_LAUNCHES", False),
         mock.patch.object(runtime, "hardware", lambda device: hardware),
         mock.patch.object(runtime, "device_guard", lambda device: nullcontext()),
     ):
@@ -137,7 +142,7 @@ def launches_of(case):
     inputs, launches = case.inputs(), []
     with (
         pretend(case),
-        mock.patch.object(runtime, "launch", lambda *how, **arguments: launches.append(Launch(arguments, *how))),
+        mock.patch.object(runtime, "launch", lambda *first, **rest: launches.append(Launch.of(*first, **rest))),
     ):
         output, saved = backend.forward(inputs, any(case.needs))
         vectors = backend.topic_vectors(inputs.tokens, saved.attention) if "topic_vectors" in case.upstream else None
@@ -153,8 +158,9 @@ def launches_of(case):
 
 
 def compile_launch(case, launch):
+    options = {"warps": launch.warps, "stages": launch.stages, "max_registers": launch.max_registers}
     with pretend(case) as compiled:
-        runtime.launch(*launch[1:], **launch.arguments)
+        runtime.launch(launch.kernel, launch.programs, launch.plan, **options, **launch.arguments)
     return compiled[0]
 
 
@@ -223,17 +229,18 @@ def describe(kernel):
 def tanh_costs(kernel, plan):
     """Instructions for each term, and the special-function ones among them, in the two loops of a shared scoring.
 
-    The loops are told by their special-function instructions. ptxas may unroll, and then a loop is not found.
+    The loops are recognised by their special-function instructions. ptxas may unroll, and then a loop is not found.
     """
-    sweep = kernel.name == "shared_backward_kernel"
-    tile = plan.sweep_tokens // 2 * plan.sweep_columns if sweep else plan.tile * plan.pairs
-    terms = plan.group * tile // (32 * kernel.metadata.num_warps)  # of a thread in a plain step: half a factored one
+    is_backward = kernel.name == "shared_backward_kernel"
+    keys = plan.backward_step // 2 * plan.backward_columns if is_backward else plan.tile_tokens * plan.column_pairs
+    # A thread has this many terms in a step of the plain loop, and twice as many in one of the factored loop.
+    terms = plan.group_topics * keys // (32 * kernel.metadata.num_warps)
     costs = {}
     for loop in innermost_loops(kernel):
         special = sum(number for opcode, number in loop.items() if opcode.startswith("MUFU"))
         if terms in (loop["MUFU.TANH"], loop["MUFU.EX2"]):
             costs["plain"] = loop.total() / terms, special / terms
-        elif loop["MUFU.RCP"] == (2 * terms if sweep else terms):  # in the forward, two terms share a division
+        elif loop["MUFU.RCP"] == (2 * terms if is_backward else terms):  # The forward divides once for two terms.
             costs["factored"] = loop.total() / (2 * terms), special / (2 * terms)
     return costs
 

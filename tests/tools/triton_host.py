@@ -108,7 +108,7 @@ def every_launch() -> None:
 
 def check(stub: ctypes.CDLL, driver: Any) -> None:
     """Each launch reaches the driver with its grid, threads, stream and arguments, and is of the kernel that Triton's
-    binder picks. The second round takes the remembered kernels."""
+    binder picks. The second round takes the cached launches."""
     launch, seen, launched = runtime.launch, [], set()
     sizes: list[int] = []
 
@@ -117,14 +117,14 @@ def check(stub: ctypes.CDLL, driver: Any) -> None:
         values = [int.from_bytes(ctypes.string_at(parameters[at], size), "little") for at, size in enumerate(sizes)]
         seen.append((function, ctypes.string_at(function).decode(), programs, threads, stream, values))
 
-    def checked(kernel: Any, programs: int, plan: Any, warps: int, *options: Any, **arguments: Any) -> None:
+    def checked(kernel: Any, programs: int, plan: Any, *, warps: int, **arguments: Any) -> None:
         given = [arguments.get(name) for name in kernel.arg_names]
         addresses = [tensor.data_ptr() for tensor in given if isinstance(tensor, torch.Tensor)]
         numbers = [number for number in given if isinstance(number, int)]
         sizes[:] = [8] * len(addresses) + [4] * len(numbers)
-        for remembers in True, False:
-            with mock.patch.object(runtime, "REMEMBERS", remembers):
-                launch(kernel, programs, plan, warps, *options, **arguments)
+        for caches in True, False:
+            with mock.patch.object(runtime, "CACHES_LAUNCHES", caches):
+                launch(kernel, programs, plan, warps=warps, **arguments)
         (picked, *by_binder), (function, *arrived) = seen.pop(), seen.pop()
         expected = [kernel.__name__, programs, 32 * warps, driver.get_current_stream(0), [*addresses, *numbers]]
         assert arrived == by_binder == expected and function == picked
@@ -135,7 +135,7 @@ def check(stub: ctypes.CDLL, driver: Any) -> None:
         driver.get_current_stream = lambda device: 2**40 + len(launched)  # one that changes
         every_launch()
         every_launch()
-    assert runtime._compiled
+    assert runtime._cached_launches
     print(*sorted(launched))
 
 
