@@ -1,12 +1,12 @@
-// The one table of dtype codes. Each module exports the names as DTYPES, and tae_fast/backends/extension.py reads the
-// codes from there.
+// The codes by which Python tells C++ a tensor's dtype. Each C++ module exports `dtype_names` as DTYPES, and
+// tae_fast/backends/extension.py takes a name's position there as its code.
 #pragma once
 
 namespace tae {
 
 enum class Dtype { float64, float32, bfloat16, float16 };
 
-// torch's names for them, in the same order.
+// These are torch's names for the dtypes, in the order of the enumeration.
 inline constexpr const char* dtype_names[] = {"float64", "float32", "bfloat16", "float16"};
 
 }  // namespace tae

@@ -1,9 +1,10 @@
 # Turns whatever torch accepts in TORCH_CUDA_ARCH_LIST, such as "8.0 8.6;9.0+PTX", "Ampere+Tegra" or "native", into
 # CUDA_ARCHITECTURES. `known` lists the architectures that this nvcc can build, as in "75;80;90".
 function(tae_cuda_architectures listed known result)
-  set(default "7.5 8.0 9.0+PTX") # code for 8.0 also runs on 8.6, 8.7 and 8.9
+  set(default "7.5 8.0 9.0+PTX") # Code for 8.0 also runs on 8.6, 8.7 and 8.9.
   string(STRIP "${listed}" listed)
-  if(listed MATCHES "^(native|Auto)$") # this machine's cards; the default where it has none, as in a container's build
+  # "native" asks for this machine's cards. A machine that has none, such as a container that builds, gets the default.
+  if(listed MATCHES "^(native|Auto)$")
     execute_process(
       COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
       OUTPUT_VARIABLE cards RESULT_VARIABLE failed ERROR_QUIET
@@ -17,7 +18,8 @@ function(tae_cuda_architectures listed known result)
   if(listed MATCHES "^(Common|All)?$")
     set(listed "${default}")
   endif()
-  foreach( # a longer name comes before the one that it starts with
+  # The names of generations are replaced in this order, so "Kepler+Tesla" must come before "Kepler".
+  foreach(
     meaning IN ITEMS "Kepler+Tesla=3.7" "Kepler=3.5+PTX" "Maxwell+Tegra=5.3" "Maxwell=5.0 5.2+PTX" "Pascal=6.0 6.1+PTX"
     "Volta+Tegra=7.2" "Volta=7.0+PTX" "Turing=7.5+PTX" "Ampere+Tegra=8.7" "Ampere=8.0 8.6+PTX" "Ada=8.9+PTX"
     "Hopper=9.0+PTX" "Blackwell+Tegra=11.0" "Blackwell=10.0 10.3 12.0 12.1+PTX"
@@ -40,7 +42,7 @@ function(tae_cuda_architectures listed known result)
       if(CMAKE_MATCH_4)
         list(APPEND architectures "${number}${CMAKE_MATCH_3}-virtual")
       endif()
-    elseif(number GREATER newest) # the driver compiles PTX for a card that is newer than nvcc
+    elseif(number GREATER newest) # For a card that is newer than nvcc, the driver compiles PTX.
       list(APPEND architectures "${newest}-virtual")
     else()
       message(WARNING "This nvcc cannot build for ${entry} of TORCH_CUDA_ARCH_LIST, which is left out.")

@@ -1,6 +1,9 @@
-// What the bindings see of the kernels. docs/kernels.md has the glossary.
+// The interface between Python and the CUDA kernels. docs/kernels.md has the algebra and a glossary.
 //
-// B documents, T tokens, R rows, D features, N topics, attention size A, bottleneck G, and C channels of the gate.
+// A batch has B documents with T tokens in all, padding included. Each token uses one of the R rows of the values, and
+// a row has D features. A *real* token is one that is not padding. The layer has N topics and the attention size A, and
+// its gate has C channels and a bottleneck of G units.
+//
 // Python fills in a `Call` field by field, under the names that the kernels use. Every array is contiguous, and is null
 // where it is absent or not wanted. Every function queues its kernels on the call's stream, on the current device, and
 // returns without waiting.
@@ -16,42 +19,62 @@ namespace tae {
 
 using std::int64_t;
 
-// As `tae_fast.tokens.Tokens`.
+// Which tokens each document has, and which row each token uses. It mirrors `tae_fast.tokens.Tokens`.
 struct Layout {
-  int64_t documents, tokens, rows;
-  int64_t length;                   // of every document, where there are no offsets
-  const void *offsets, *index;      // [B + 1] and [T]
-  bool long_offsets, long_index;    // whether they hold int64 or int32
-  const bool* real;                 // [T]
-  const int64_t *order, *starts;    // [T] and [R + 1]: the inverse of the index, which only a backward has
+  int64_t num_documents;
+  int64_t num_tokens;
+  int64_t num_rows;
+  int64_t padded_length;   // Without offsets, every document has this many tokens.
+  const void* offsets;     // [B + 1]: each document's first token
+  const void* index;       // [T]: each token's row. Without it, token t uses row t.
+  bool offsets_are_int64;  // Otherwise they are int32.
+  bool index_is_int64;
+  const bool* real;  // [T]: false at padding
+  // Only a backward has the inverse of the index: row r is used by the tokens order[starts[r] : starts[r + 1]].
+  const int64_t* order;   // [T]
+  const int64_t* starts;  // [R + 1]
 };
 
+// The layout together with the layer's sizes.
 struct Shape : Layout {
-  int width, topics, attention_dim, gate_dim;
-  bool per_topic, feature_gate;
-  int64_t first_row, chunk_rows;  // the chunk of rows to which `keys` and `grad_keys` belong
-  int runs;                       // the rows of `partials`
+  int width;  // D
+  int num_topics;
+  int attention_dim;
+  int gate_dim;
+  bool per_topic;
+  bool feature_gate;
+  // `keys` and `grad_keys` hold one chunk of the rows, because per-topic keys are too many to hold at once.
+  int64_t chunk_begin;
+  int64_t chunk_rows;
+  int scoring_parts;  // `partials` has this many rows.
 };
 
-// T is the call's dtype, and Real is double for float64 and float for the others.
-template <class T, class Real>
+// T is the call's dtype. Float is the dtype of sums, which is double for float64 and float for the others.
+template <class T, class Float>
 struct Arrays {
-  const T* values;                           // [R, D]
-  const T *queries, *score_weight;           // [N, A]; and [A], or [N, A] per topic
-  const T *gate_down, *gate_up;              // [G, C] and [C, G]
-  const T* keys;                             // [chunk_rows, A], or [chunk_rows, N, A] per topic
-  Real *scores, *attention;                  // [R, N] and [T, N], which may be one array if there is no index
-  const Real* score_bias;                    // [T]
-  Real* summary;                             // [B, C]
-  T *output, *vectors;                       // [B, D] and [B, N, D]
-  const T *grad_output, *grad_vectors;       // each gradient is shaped like its namesake
-  const Real* grad_summary;
-  Real *grad_attention, *grad_scores, *grad_score_bias;
+  const T* values;          // [R, D]
+  const T* queries;         // [N, A]
+  const T* score_weight;    // [A], or [N, A] per topic
+  const T* gate_down;       // [G, C]
+  const T* gate_up;         // [C, G]
+  const T* keys;            // [chunk_rows, A], or [chunk_rows, N, A] per topic
+  Float* scores;            // [R, N]. Without an index it may be the same array as `attention`.
+  Float* attention;         // [T, N]
+  const Float* score_bias;  // [T]
+  Float* summary;           // [B, C]: the gate's input
+  T* output;                // [B, D]
+  T* vectors;               // [B, N, D]: the topic vectors
+
+  // Each gradient has the shape of the array that it is named after.
+  const T *grad_output, *grad_vectors;
+  const Float* grad_summary;
+  Float *grad_attention, *grad_scores, *grad_score_bias;
   T *grad_values, *grad_keys, *grad_queries, *grad_score_weight, *grad_gate_down, *grad_gate_up;
-  T* grad_tokens;                            // [T, D]: the gradient of each token's own copy of its row
-  T* clean_values;                           // [R, D]: the values, with zeros in the rows that no real token uses
-  Real* partials;                            // [runs, the sizes of the queries and the score weight together]
-  void* scratch;                             // as many bytes as the function's `_scratch_bytes` asks for
+
+  T* grad_tokens;    // [T, D]: the values' gradient for each token, even where several tokens use one row
+  T* masked_values;  // [R, D]: a copy of the values with zeros in the rows that no real token uses
+  Float* partials;   // [scoring_parts, size of the queries + size of the score weight]: sums for their gradients
+  void* scratch;     // It has as many bytes as the matching `_scratch_bytes` function asks for.
 };
 
 struct Call : Shape, Arrays<void, void> {
@@ -59,30 +82,35 @@ struct Call : Shape, Arrays<void, void> {
   void* stream;
 };
 
-// The name and the description of the CUDA error that keeps the kernels off the current device, or of cudaSuccess.
+// Tries to load the kernels on the current device. Returns the name and the description of the CUDA status.
 std::pair<std::string, std::string> probe();
 
-// Stops at a device-side assert if the offsets or the index are bad. All else trusts them.
+// Stops at a device-side assert if the offsets or the index are bad. Every other function trusts them.
 void check_layout(const Call& call);
 
-// Fills the chunk's `scores` from its `keys`, up to a constant for each topic. Padding is left unwritten.
+// Fills the chunk's `scores` from its `keys`, and leaves padding unwritten. All scores of a topic may be off by one
+// constant, which the softmax removes.
 void score(const Call& call);
 
 // From `scores` and `score_bias`, fills `attention`, `summary` and `output`.
 int64_t pool_scratch_bytes(const Call& call);
 void pool(const Call& call);
 
-// From `grad_output`, `grad_attention` and `grad_summary`, fills the gate's two gradients, `grad_score_bias`,
-// `clean_values`, and `grad_scores`, which is junk in rows that no real token uses. The scratch must be kept for
-// `add_pooling_gradient`.
+// From `grad_output`, `grad_attention` and `grad_summary`, fills the gradients of the gate's two weights,
+// `grad_score_bias`, `masked_values` and `grad_scores`. The last may hold anything in rows that no real token uses.
+// The scratch must be kept for `add_pooling_gradient`.
 int64_t pool_backward_scratch_bytes(const Call& call);
 void pool_backward(const Call& call);
 
-// Fills the chunk's `grad_keys`, with zeros in rows that no real token uses. With per-topic weights it must be the same
-// array as `keys`. The chunk with `first_row` = 0 starts the sums in `partials`, and later chunks add to them.
-int count_runs(const Call& call);  // for the first chunk
+// The value for `scoring_parts`, given the first chunk's `chunk_rows`.
+int count_scoring_parts(const Call& call);
+
+// Fills the chunk's `grad_keys`, with zeros in rows that no real token uses. With per-topic weights that must be the
+// same array as `keys`. The first chunk starts the sums in `partials`, and later chunks add to them.
 void score_backward(const Call& call);
-void sum_runs(const Call& call);  // from `partials`, fills `grad_queries` and `grad_score_weight`
+
+// From `partials`, fills `grad_queries` and `grad_score_weight`.
+void sum_partials(const Call& call);
 
 // Adds to `grad_values` what comes through the weighted sum and the gate, and zeroes the rows that no real token uses.
 void add_pooling_gradient(const Call& call);
@@ -91,8 +119,8 @@ void add_pooling_gradient(const Call& call);
 int64_t topic_vectors_scratch_bytes(const Call& call);
 void topic_vectors(const Call& call);
 
-// From `grad_vectors`, fills `grad_attention` at real tokens, and `grad_tokens`. Without an index that is the values'
-// gradient. With one, it is then summed by row into `grad_values`.
+// From `grad_vectors`, fills `grad_attention` at real tokens, and `grad_tokens`. Without an index, `grad_tokens` is the
+// values' gradient. With one, it is then summed by row into `grad_values`.
 int64_t topic_vectors_backward_scratch_bytes(const Call& call);
 void topic_vectors_backward(const Call& call);
 

@@ -1,7 +1,11 @@
-// Equation (5) for one document, and its derivative, by a block of kColumnThreads.
+// The gate s = sigmoid(W4 relu(W5 z)), the paper's equation (5), and its derivative. z is called the summary, W5
+// `gate_down`, W4 `gate_up`, and relu(W5 z) the bottleneck. A block of kReduceThreads computes one document's gate.
 //
-// The vectors are of any length, so they live in global memory. No other block touches them, and __syncthreads orders
-// a block's global accesses as it does its shared ones.
+// These vectors can have any length, so they live in global memory. No other block touches them, and __syncthreads
+// orders a block's global accesses as it does its shared ones.
+//
+// The gate has many channels and its bottleneck few units. So a warp shares each sum over the channels, and one thread
+// takes each sum over the units.
 #pragma once
 
 #include "problem.cuh"
@@ -11,70 +15,75 @@ namespace tae {
 
 // C, the length of the gate.
 __host__ __device__ inline int count_channels(const Shape& shape) {
-  return shape.feature_gate ? shape.width : shape.topics;
+  return shape.feature_gate ? shape.width : shape.num_topics;
 }
 
-// Products with the long side of a gate matrix take a warp; those with the short side take a thread.
+// The sum of weights[i * stride] * vector[i] for i = begin, begin + step, ... up to `end`.
 template <class T>
-__device__ __forceinline__ Wide<T> dot(const T* weights, int64_t stride, const Wide<T>* vector, int start, int end,
-                                       int step) {
-  Wide<T> sum = 0;
+__device__ __forceinline__ Acc<T> strided_dot(const T* weights, int64_t stride, const Acc<T>* vector, int begin,
+                                              int end, int step) {
+  Acc<T> sum = 0;
 #pragma unroll 4
-  for (int index = start; index < end; index += step) sum += widen(weights[index * stride]) * vector[index];
+  for (int i = begin; i < end; i += step) sum += upcast(weights[i * stride]) * vector[i];
   return sum;
 }
 
-template <class Real>
-__device__ __forceinline__ Real sigmoid(Real logit) {
+template <class Float>
+__device__ __forceinline__ Float sigmoid(Float logit) {
   return 1 / (1 + exponential(-logit));
 }
 
-// Fills `bottleneck`, [G], and calls use(channel, logit) once for each channel. The summary must be visible already.
+// Fills `bottleneck`, [G], and calls use(channel, logit) once for each channel. The whole block calls it, and must
+// already see the document's summary.
 template <class T, class Use>
-__device__ __forceinline__ void excite(const Problem<T>& p, int64_t document, Wide<T>* bottleneck, Use use) {
+__device__ __forceinline__ void compute_gate_logits(const Problem<T>& p, int64_t document, Acc<T>* bottleneck,
+                                                    Use use) {
   const int channels = count_channels(p);
-  const Wide<T>* summary = p.summary + document * channels;
-  for (int unit = warp_index(); unit < p.gate_dim; unit += kColumnWarps) {
-    const Wide<T> sum =
-        warp_sum(dot(p.gate_down + int64_t{unit} * channels, 1, summary, lane_index(), channels, kLanes));
-    if (lane_index() == 0) bottleneck[unit] = sum < 0 ? 0 : sum;  // keeps a NaN
+  const Acc<T>* summary = p.summary + document * channels;
+  for (int unit = warp_index(); unit < p.gate_dim; unit += kReduceWarps) {
+    const Acc<T> sum =
+        warp_sum(strided_dot(p.gate_down + int64_t{unit} * channels, 1, summary, lane_index(), channels, kWarpSize));
+    if (lane_index() == 0) bottleneck[unit] = sum < 0 ? 0 : sum;  // `fmax` would turn NaN into 0.
   }
-  __syncthreads();  // every warp has written its units of the bottleneck
-  for (int channel = threadIdx.x; channel < channels; channel += kColumnThreads) {
-    use(channel, dot(p.gate_up + int64_t{channel} * p.gate_dim, 1, bottleneck, 0, p.gate_dim, 1));
+  __syncthreads();  // Every warp has written its units of the bottleneck.
+  for (int channel = threadIdx.x; channel < channels; channel += kReduceThreads) {
+    use(channel, strided_dot(p.gate_up + int64_t{channel} * p.gate_dim, 1, bottleneck, 0, p.gate_dim, 1));
   }
 }
 
-template <class Real>
+// The arrays that `gate_backward` writes.
+template <class Float>
 struct GateGradients {
-  Real *bottleneck, *grad_bottleneck;       // [B, G]
-  Real *gate, *grad_logits, *grad_summary;  // [B, C]
+  Float *bottleneck, *grad_bottleneck;       // [B, G]
+  Float *gate, *grad_logits, *grad_summary;  // [B, C]
 };
 
-// Fills the document's row of each array, given grad_gate(channel). Channel c is written by thread c % kColumnThreads.
+// Fills the document's row of each array in `out`. grad_gate(channel) gives the gate's gradient. The whole block calls
+// it, and thread c % kReduceThreads writes channel c.
 template <class T, class GradGate>
-__device__ __forceinline__ void excite_backward(const Problem<T>& p, int64_t document,
-                                                const GateGradients<Wide<T>>& out, GradGate grad_gate) {
-  using Real = Wide<T>;
+__device__ __forceinline__ void gate_backward(const Problem<T>& p, int64_t document, const GateGradients<Acc<T>>& out,
+                                              GradGate grad_gate) {
+  using Float = Acc<T>;
   const int channels = count_channels(p);
-  Real* bottleneck = out.bottleneck + document * p.gate_dim;
-  Real* grad_bottleneck = out.grad_bottleneck + document * p.gate_dim;
-  Real* grad_logits = out.grad_logits + document * channels;
-  excite(p, document, bottleneck, [&](int channel, Real logit) {
-    const Real gate = sigmoid(logit);
+  Float* bottleneck = out.bottleneck + document * p.gate_dim;
+  Float* grad_bottleneck = out.grad_bottleneck + document * p.gate_dim;
+  Float* grad_logits = out.grad_logits + document * channels;
+  compute_gate_logits(p, document, bottleneck, [&](int channel, Float logit) {
+    const Float gate = sigmoid(logit);
     out.gate[document * channels + channel] = gate;
-    grad_logits[channel] = grad_gate(channel) * gate * sigmoid(-logit);  // 1 - gate would cancel
+    grad_logits[channel] = grad_gate(channel) * gate * sigmoid(-logit);  // 1 - gate would cancel for a gate near 1.
   });
-  __syncthreads();  // every thread has written its channels of grad_logits
-  for (int unit = warp_index(); unit < p.gate_dim; unit += kColumnWarps) {
-    const Real sum = warp_sum(dot(p.gate_up + unit, p.gate_dim, grad_logits, lane_index(), channels, kLanes));
+  __syncthreads();  // Every thread has written its channels of grad_logits.
+  for (int unit = warp_index(); unit < p.gate_dim; unit += kReduceWarps) {
+    const Float sum =
+        warp_sum(strided_dot(p.gate_up + unit, p.gate_dim, grad_logits, lane_index(), channels, kWarpSize));
     if (lane_index() == 0) grad_bottleneck[unit] = bottleneck[unit] <= 0 ? 0 : sum;
   }
-  __syncthreads();  // every warp has written its units of grad_bottleneck
-  for (int channel = threadIdx.x; channel < channels; channel += kColumnThreads) {
-    const int64_t at = document * channels + channel;
-    out.grad_summary[at] = dot(p.gate_down + channel, channels, grad_bottleneck, 0, p.gate_dim, 1) +
-                           (p.grad_summary ? p.grad_summary[at] : 0);
+  __syncthreads();  // Every warp has written its units of grad_bottleneck.
+  for (int channel = threadIdx.x; channel < channels; channel += kReduceThreads) {
+    const int64_t element = document * channels + channel;
+    out.grad_summary[element] = strided_dot(p.gate_down + channel, channels, grad_bottleneck, 0, p.gate_dim, 1) +
+                                (p.grad_summary ? p.grad_summary[element] : 0);
   }
 }
 

@@ -1,4 +1,5 @@
-// Checked launches. A kernel's shared memory is one struct, named in its launch and in its body.
+// Launches a kernel and checks the result. A kernel's shared memory is one struct, which both its launch and its body
+// name: launch<Shared>(...) and shared_memory<Shared>().
 #pragma once
 
 #include <climits>
@@ -18,16 +19,18 @@ __device__ __forceinline__ Shared& shared_memory() {
   return *static_cast<Shared*>(dynamic_shared_memory());
 }
 
+// C++20's std::type_identity. It keeps `launch` from deducing types from its arguments, so that each is converted to
+// the type of the kernel's parameter.
 template <class T>
-struct Exactly {  // keeps a parameter out of deduction, so that an argument is converted to the kernel's type
+struct TypeIdentity {
   using Type = T;
 };
 
-// Grids have one dimension: the other two end at 65,535.
+// The grid has one dimension, because the other two end at 65,535.
 template <class Shared = NoSharedMemory, class... Parameters>
 void launch(const Call& call, void (*kernel)(Parameters...), int64_t blocks, int threads,
-            typename Exactly<Parameters>::Type... arguments) {
-  static_assert(sizeof(Shared) <= 48 * 1024, "what every GPU grants without being asked");
+            typename TypeIdentity<Parameters>::Type... arguments) {
+  static_assert(sizeof(Shared) <= 48 * 1024, "A kernel must opt in to more than 48 KB of shared memory.");
   if (blocks > INT_MAX) throw std::length_error("tae_fast: this batch needs over 2^31 CUDA blocks; split it.");
   void* addresses[] = {&arguments...};
   const cudaError_t error =

@@ -1,261 +1,291 @@
-// The derivative of pool.cu; docs/kernels.md derives it. With dx the output's gradient, s the gate, z the summary and
-// g the gradient that comes back to the attention from outside:
+// The backward of pool.cu: from the output's gradient to that of the scores. docs/kernels.md derives it.
 //
-//   topic gate    direction = dx               de_ij = alpha_ij (s_i (p_j - E_i p) + dz_i (m_j - E_i m) + g_ij - E_i g)
-//   feature gate  direction = dx s + dz / N    de_ij = alpha_ij (p_j - E_i p + g_ij - E_i g)
+// The forward pools a document as the sum of share_j * h_j over its tokens. With alpha the attention, s the topic gate
+// and dz the gradient of that gate's input, the gradient of a score is
 //
-// where the alignment is p_j = direction . h_j, the mean is m_j = mean(h_j), and E_i f = sum_j alpha_ij f_j is the
-// expected f. E_i p is also the topic gate's ds_i. Where alpha is 0, g may be infinite or NaN, and is left out.
+//   de_ij = alpha_ij (s_i (p_j - E_i p) + dz_i (m_j - E_i m) + g_ij - E_i g)
+//
+//   p_j     the gradient of token j's share, which is grad_pooled . h_j; the code calls it `grad_share`
+//   m_j     the mean of h_j
+//   g_ij    the gradient that a loss sends straight to the attention; it is ignored where alpha is 0, as it may be NaN
+//   E_i f   the expectation of f under topic i's attention, the sum of alpha_ij f_j
+//
+// The feature gate has s = 1 and dz = 0 here. It acts after the weighted sum, and so it changes grad_pooled instead.
 //
 // The differences cancel where the tokens have a large component in common, and where one token has nearly all the
-// attention. So they are taken in double, and each E_i is divided by the mass that the rounded attention really has.
+// attention. So they are taken in double, and each expectation is divided by the sum of the rounded attention.
 #include <algorithm>
 
 #include "gate.cuh"
-#include "rows.cuh"
+#include "row_sums.cuh"
 #include "scratch.cuh"
 
 namespace tae {
 namespace {
 
-struct Expected {
-  double alignment, mean, grad_attention;
+// One topic's E_i p, E_i m and E_i g.
+struct Expectations {
+  double grad_share, mean, grad_attention;
 };
 
-struct TileSums : Expected {
-  double mass;
+// One topic's sums over a tile of alpha p_j, alpha m_j and alpha g_ij, and of alpha itself.
+struct TileSums : Expectations {
+  double attention;
 };
 
-template <class Real>
-struct BackwardScratch : GateGradients<Real> {
-  Real* direction;           // [B, D], for the feature gate
-  Real *alignments, *means;  // [T]
-  TileSums* tile_sums;       // [slots, N]
-  Expected* expected;        // [B, N]
-  Real* token_grad_scores;   // [T, N], with an index
-  Real *shares, *shifts;     // [T]: a token's gradient through the pooling is share * direction + shift
-  int* documents;            // [T]: each token's
-  Real* stretches;           // of rows.cuh, for the scores and then for the values
+template <class Float>
+struct BackwardScratch : GateGradients<Float> {
+  Float* grad_pooled;          // [B, D], for the feature gate
+  Float* grad_shares;          // [T]: p_j
+  Float* means;                // [T]: m_j
+  TileSums* tile_sums;         // [slots, N]
+  Expectations* expectations;  // [B, N]
+  Float* token_grad_scores;    // [T, N], for indexed input, whose `grad_scores` are summed by row
+  // A token's gradient through the pooling is share * grad_pooled + shift. The shift comes through the token's mean.
+  Float* shares;        // [T]
+  Float* shifts;        // [T]
+  int* document_ids;    // [T]: each token's document
+  Float* segment_sums;  // for `sum_by_row`, which sums first the scores' gradient and later the values'
   int64_t bytes;
 
-  BackwardScratch(const Shape& shape, void* allocation) {
-    ScratchCutter cutter(allocation);
-    cutter.cut(shape.documents * shape.gate_dim, this->bottleneck, this->grad_bottleneck);
-    cutter.cut(shape.documents * count_channels(shape), this->gate, this->grad_logits, this->grad_summary);
-    cutter.cut(shape.feature_gate ? shape.documents * shape.width : 0, direction);
-    cutter.cut(shape.tokens, alignments, means, shares, shifts, documents);
-    cutter.cut(count_slots(shape) * shape.topics, tile_sums);
-    cutter.cut(shape.documents * shape.topics, expected);
-    cutter.cut(shape.index ? shape.tokens * shape.topics : 0, token_grad_scores);
-    cutter.cut(count_stretches(shape) * std::max(shape.topics, shape.width), stretches);
-    bytes = cutter.bytes();
+  BackwardScratch(const Shape& shape, void* buffer) {
+    ScratchAllocator allocator(buffer);
+    allocator.allocate(shape.num_documents * shape.gate_dim, this->bottleneck, this->grad_bottleneck);
+    allocator.allocate(shape.num_documents * count_channels(shape), this->gate, this->grad_logits, this->grad_summary);
+    allocator.allocate(shape.feature_gate ? shape.num_documents * shape.width : 0, grad_pooled);
+    allocator.allocate(shape.num_tokens, grad_shares, means, shares, shifts, document_ids);
+    allocator.allocate(count_slots(shape) * shape.num_topics, tile_sums);
+    allocator.allocate(shape.num_documents * shape.num_topics, expectations);
+    allocator.allocate(shape.index ? shape.num_tokens * shape.num_topics : 0, token_grad_scores);
+    allocator.allocate(count_segments(shape) * std::max(shape.num_topics, shape.width), segment_sums);
+    bytes = allocator.bytes();
   }
 };
 
-// Each document's, [B, D]: the output's gradient, unless the feature gate has made another.
+// The gradient of each document's weighted sum, [B, D]. With the topic gate that is the output's gradient, and with the
+// feature gate it is what `feature_gate_backward_kernel` has stored.
 template <class T>
-struct Directions {
+struct GradPooled {
   const T* grad_output;
-  const Wide<T>* gated;
+  const Acc<T>* through_gate;
 
-  __host__ __device__ Directions(const Problem<T>& p, const BackwardScratch<Wide<T>>& scratch)
-      : grad_output(p.grad_output), gated(p.feature_gate ? scratch.direction : nullptr) {}
+  __host__ __device__ GradPooled(const Problem<T>& p, const BackwardScratch<Acc<T>>& scratch)
+      : grad_output(p.grad_output), through_gate(p.feature_gate ? scratch.grad_pooled : nullptr) {}
 
-  __device__ Quad<Wide<T>> load(int64_t document, int column, int width) const {
-    return gated ? load_quad(gated + document * width, column, width)
-                 : load_quad(grad_output + document * width, column, width);
+  __device__ Vec4<Acc<T>> load(int64_t document, int feature, int width) const {
+    return through_gate ? load_vec4(through_gate + document * width, feature, width)
+                        : load_vec4(grad_output + document * width, feature, width);
   }
 };
 
-// A block for each document.
+// Goes back through output = gate * pooled, where the gate's input is pooled / N. There is a block for each document.
 template <class T>
-__global__ void __launch_bounds__(kColumnThreads)
-    feature_gate_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
-  const int64_t document = blockIdx.x, first = document * p.width;
-  excite_backward(p, document, scratch, [&](int column) {
-    return widen(p.grad_output[first + column]) * (p.summary[first + column] * p.topics);
+__global__ void __launch_bounds__(kReduceThreads)
+    feature_gate_backward_kernel(Problem<T> p, BackwardScratch<Acc<T>> scratch) {
+  const int64_t document = blockIdx.x;
+  const int64_t first = document * p.width;
+  gate_backward(p, document, scratch, [&](int feature) {
+    return upcast(p.grad_output[first + feature]) * (p.summary[first + feature] * p.num_topics);
   });
-  for (int64_t at = first + threadIdx.x; at < first + p.width; at += kColumnThreads) {  // this thread's own writes
-    scratch.direction[at] = widen(p.grad_output[at]) * scratch.gate[at] + scratch.grad_summary[at] / p.topics;
+  // Each thread reads only the channels that it wrote itself, so no barrier is needed.
+  for (int64_t i = first + threadIdx.x; i < first + p.width; i += kReduceThreads) {
+    scratch.grad_pooled[i] = upcast(p.grad_output[i]) * scratch.gate[i] + scratch.grad_summary[i] / p.num_topics;
   }
 }
 
-struct AlignShared {
-  TokenValues<double> alignments, means;
+struct TokenTermsShared {
+  PerToken<double> grad_shares, means;
 };
 
-// A block for each slot: p, m and the tile's part of each E_i.
+// Computes p_j and m_j for a tile's tokens, and their terms of each expectation. There is a block for each slot.
 template <class T>
-__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(5))
-    tile_align_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
-  using Real = Wide<T>;
-  auto& shared = shared_memory<AlignShared>();
+__global__ void __launch_bounds__(kTileThreads, min_resident_blocks<T>(5))
+    tile_expectations_kernel(Problem<T> p, BackwardScratch<Acc<T>> scratch) {
+  using Float = Acc<T>;
+  auto& shared = shared_memory<TokenTermsShared>();
   const Document document = block_document(p);
-  const Tile tile = block_tile(p, document), own = tile.warp_part();
-  if (!tile.present) return;  // the whole block
-  const TokenRows rows(p, own);
-  Real alignments[kWarpTokens] = {}, sums[kWarpTokens] = {};
+  const Tile tile = block_tile(p, document);
+  const Tile warp_slice = tile.warp_slice();
+  if (!tile.in_bounds) return;  // The whole block returns together.
+
+  // Each warp takes its slice of tokens, and each lane four features.
+  const SliceRows rows(p, warp_slice);
+  Float dots[kSliceSize] = {}, sums[kSliceSize] = {};
 #pragma unroll 1
-  for (int column = lane_index() * kQuad; column < p.width; column += kLanes * kQuad) {
-    Real values[kWarpTokens][kQuad];
-    load_quads(values, p.values, p.width, rows, own.real, column, p.width);
-    const Quad<Real> direction = Directions<T>(p, scratch).load(document.number, column, p.width);
+  for (int feature = lane_index() * kVecSize; feature < p.width; feature += kWarpSize * kVecSize) {
+    Float values[kSliceSize][kVecSize];
+    load_vec4_rows(values, p.values, p.width, rows, warp_slice.real, feature, p.width);
+    const Vec4<Float> grad_pooled = GradPooled<T>(p, scratch).load(document.id, feature, p.width);
 #pragma unroll
-    for (int token = 0; token < kWarpTokens; ++token) {
+    for (int token = 0; token < kSliceSize; ++token) {
 #pragma unroll
-      for (int c = 0; c < kQuad; ++c) alignments[token] += direction.at[c] * values[token][c];
+      for (int c = 0; c < kVecSize; ++c) dots[token] += grad_pooled.at[c] * values[token][c];
       sums[token] += (values[token][0] + values[token][1]) + (values[token][2] + values[token][3]);
     }
   }
-  const Real alignment = warp_sums(alignments), mean = warp_sums(sums) / p.width;
-  if (const int token = lane_index(); token < kWarpTokens) {
-    shared.alignments.at[warp_index() * kWarpTokens + token] = own.is_real(token) ? alignment : 0;
-    shared.means.at[warp_index() * kWarpTokens + token] = mean;
-    if (own.is_real(token)) {
-      scratch.alignments[own.first + token] = alignment;
-      scratch.means[own.first + token] = mean;
+  const Float grad_share = warp_sum_of_8(dots);
+  const Float mean = warp_sum_of_8(sums) / p.width;
+  if (const int token = lane_index(); token < kSliceSize) {
+    shared.grad_shares.at[warp_index() * kSliceSize + token] = warp_slice.is_real(token) ? grad_share : 0;
+    shared.means.at[warp_index() * kSliceSize + token] = mean;
+    if (warp_slice.is_real(token)) {
+      scratch.grad_shares[warp_slice.first + token] = grad_share;
+      scratch.means[warp_slice.first + token] = mean;
     }
   }
-  __syncthreads();  // all 32 alignments and means are there
+  __syncthreads();  // All 32 values of p_j and m_j have been written.
 
-  for (int topic = threadIdx.x; topic < p.topics; topic += kTileThreads) {
+  // Each thread sums one topic over the whole tile.
+  for (int topic = threadIdx.x; topic < p.num_topics; topic += kTileThreads) {
     TileSums total = {};
 #pragma unroll 1
-    for (int offset = 0; offset < kTile; offset += kWarpTokens) {
-      Real attention[kWarpTokens], grad_attention[kWarpTokens] = {};
-      load_topic(attention, p.attention, p.topics, tile.part(offset), topic);
-      if (p.grad_attention) load_topic(grad_attention, p.grad_attention, p.topics, tile.part(offset), topic);
+    for (int offset = 0; offset < kTileSize; offset += kSliceSize) {
+      Float attention[kSliceSize], grad_attention[kSliceSize] = {};
+      load_column(attention, p.attention, p.num_topics, tile.slice(offset), topic);
+      if (p.grad_attention) load_column(grad_attention, p.grad_attention, p.num_topics, tile.slice(offset), topic);
 #pragma unroll
-      for (int token = 0; token < kWarpTokens; ++token) {
+      for (int token = 0; token < kSliceSize; ++token) {
         const double alpha = attention[token];
-        total.mass += alpha;
-        total.alignment += alpha * shared.alignments.at[offset + token];
+        total.attention += alpha;
+        total.grad_share += alpha * shared.grad_shares.at[offset + token];
         total.mean += alpha * shared.means.at[offset + token];
         if (p.grad_attention) total.grad_attention += alpha * (attention[token] == 0 ? 0 : grad_attention[token]);
       }
     }
-    scratch.tile_sums[int64_t{blockIdx.x} * p.topics + topic] = total;
+    scratch.tile_sums[int64_t{blockIdx.x} * p.num_topics + topic] = total;
   }
 }
 
-// A block for each document: each E_i, and from E_i p the topic gate's derivative.
+// Adds up the tiles' sums into the expectations, and goes back through the topic gate, whose gradient is E_i p.
+// There is a block for each document.
 template <class T>
-__global__ void __launch_bounds__(kColumnThreads)
-    merge_expected_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
+__global__ void __launch_bounds__(kReduceThreads)
+    merge_expectations_kernel(Problem<T> p, BackwardScratch<Acc<T>> scratch) {
   const Document document(p, blockIdx.x);
-  Expected* expected = scratch.expected + document.number * p.topics;
+  Expectations* expectations = scratch.expectations + document.id * p.num_topics;
   const auto add = [](const TileSums& x, const TileSums& y) {
-    return TileSums{{x.alignment + y.alignment, x.mean + y.mean, x.grad_attention + y.grad_attention}, x.mass + y.mass};
+    return TileSums{{x.grad_share + y.grad_share, x.mean + y.mean, x.grad_attention + y.grad_attention},
+                    x.attention + y.attention};
   };
-  for (int first_topic = 0; first_topic < p.topics; first_topic += kLanes) {
+  for (int first_topic = 0; first_topic < p.num_topics; first_topic += kWarpSize) {
     const int topic = first_topic + lane_index();
     const TileSums sums = reduce_column(
-        shared_memory<ColumnExchange<TileSums>>(), topic < p.topics ? document.tiles() : 0, TileSums{}, add,
-        [&](int64_t tile) { return scratch.tile_sums[(document.first_slot + tile) * p.topics + topic]; });
-    if (warp_index() == 0 && topic < p.topics) {
-      const double mass = sums.mass == 0 ? 1 : sums.mass;  // no real token
-      expected[topic] = {sums.alignment / mass, sums.mean / mass, sums.grad_attention / mass};
+        shared_memory<ReduceShared<TileSums>>(), topic < p.num_topics ? document.num_tiles() : 0, TileSums{}, add,
+        [&](int64_t tile) { return scratch.tile_sums[(document.first_slot + tile) * p.num_topics + topic]; });
+    if (warp_index() == 0 && topic < p.num_topics) {
+      const double divisor = sums.attention == 0 ? 1 : sums.attention;  // A document may have no real token.
+      expectations[topic] = {sums.grad_share / divisor, sums.mean / divisor, sums.grad_attention / divisor};
     }
   }
   if (p.feature_gate) return;
-  __syncthreads();  // warp 0 has written every topic's `expected`
-  excite_backward(p, document.number, scratch,
-                  [&](int topic) { return static_cast<Wide<T>>(expected[topic].alignment); });
+  __syncthreads();  // Warp 0 has written every topic's expectations.
+  gate_backward(p, document.id, scratch,
+                [&](int topic) { return static_cast<Acc<T>>(expectations[topic].grad_share); });
 }
 
-// A block for each 32 pairs of a bottleneck unit and a channel: both gate matrices' gradients, summed over the batch.
+// Computes the gradients of the gate's two weights, which are sums of outer products over the documents. There is a
+// block for each unit of the bottleneck and each 32 channels.
 template <class T>
-__global__ void __launch_bounds__(kColumnThreads)
-    gate_weights_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
-  using Real = Wide<T>;
+__global__ void __launch_bounds__(kReduceThreads)
+    gate_weights_backward_kernel(Problem<T> p, BackwardScratch<Acc<T>> scratch) {
+  using Float = Acc<T>;
   const int channels = count_channels(p);
-  const unsigned groups = ceil_div(channels, kLanes);
-  const int64_t unit = blockIdx.x / groups, channel = blockIdx.x % groups * kLanes + lane_index();
-  const auto outer_product = [&](const Real* by_unit, const Real* by_channel) {
-    const int64_t documents = channel < channels ? p.documents : 0;
-    return sum_column(shared_memory<ColumnExchange<Real>>(), documents, [&](int64_t document) {
+  const unsigned blocks_per_unit = ceil_div(channels, kWarpSize);
+  const int64_t unit = blockIdx.x / blocks_per_unit;
+  const int64_t channel = blockIdx.x % blocks_per_unit * kWarpSize + lane_index();
+  const auto sum_over_documents = [&](const Float* by_unit, const Float* by_channel) {
+    const int64_t num_documents = channel < channels ? p.num_documents : 0;
+    return sum_column(shared_memory<ReduceShared<Float>>(), num_documents, [&](int64_t document) {
       return by_unit[document * p.gate_dim + unit] * by_channel[document * channels + channel];
     });
   };
-  const Real down = outer_product(scratch.grad_bottleneck, p.summary);
-  const Real up = outer_product(scratch.bottleneck, scratch.grad_logits);
+  const Float grad_down = sum_over_documents(scratch.grad_bottleneck, p.summary);
+  const Float grad_up = sum_over_documents(scratch.bottleneck, scratch.grad_logits);
   if (warp_index() != 0 || channel >= channels) return;
-  if (p.grad_gate_down) p.grad_gate_down[unit * channels + channel] = narrow<T>(down);
-  if (p.grad_gate_up) p.grad_gate_up[channel * p.gate_dim + unit] = narrow<T>(up);
+  if (p.grad_gate_down) p.grad_gate_down[unit * channels + channel] = downcast<T>(grad_down);
+  if (p.grad_gate_up) p.grad_gate_up[channel * p.gate_dim + unit] = downcast<T>(grad_up);
 }
 
-// A block for each slot: de by token, its sum over the topics, which is the score bias's gradient, and what
-// `ThroughPooling` needs of each token. Its warps never meet.
-template <class T, bool kBiased>
-__global__ void __launch_bounds__(kTileThreads, resident_blocks<T>(kBiased ? 4 : 5))
-    softmax_backward_kernel(Problem<T> p, BackwardScratch<Wide<T>> scratch) {
-  using Real = Wide<T>;
+// Computes de for each token, and its sum over the topics, which is the score bias's gradient. It also stores each
+// token's share, shift and document for `PoolingGradientTerm`. There is a block for each slot. Each warp takes a slice
+// of tokens without waiting for the others, and each lane a topic.
+template <class T, bool kWantsBiasGradient>
+__global__ void __launch_bounds__(kTileThreads, min_resident_blocks<T>(kWantsBiasGradient ? 4 : 5))
+    softmax_backward_kernel(Problem<T> p, BackwardScratch<Acc<T>> scratch) {
+  using Float = Acc<T>;
   const Document document = block_document(p);
-  const Tile own = block_tile(p, document).warp_part();
-  if (!(kBiased ? own.present : own.real)) return;  // the whole warp
-  Real alignments[kWarpTokens], means[kWarpTokens], shares[kWarpTokens] = {}, shifts[kWarpTokens] = {};
-  Real grad_biases[kWarpTokens] = {};
-  load_topic(alignments, scratch.alignments, 1, own, 0);
-  load_topic(means, scratch.means, 1, own, 0);
-  for (int topic = lane_index(); topic < p.topics; topic += kLanes) {
-    const int64_t at = document.number * p.topics + topic;
-    const Expected expected = scratch.expected[at];
-    const Real gate = p.feature_gate ? 1 : scratch.gate[at];
-    const Real grad_summary = p.feature_gate ? 0 : scratch.grad_summary[at];
-    Real attention[kWarpTokens], gradient[kWarpTokens] = {};
-    load_topic(attention, p.attention, p.topics, own, topic);
-    if (p.grad_attention) load_topic(gradient, p.grad_attention, p.topics, own, topic);
+  const Tile slice = block_tile(p, document).warp_slice();
+  // A slice of padding has nothing to write but the zeros of the bias's gradient. The whole warp returns together.
+  if (!(kWantsBiasGradient ? slice.in_bounds : slice.real)) return;
+  Float grad_shares[kSliceSize], means[kSliceSize];
+  Float shares[kSliceSize] = {}, shifts[kSliceSize] = {}, grad_biases[kSliceSize] = {};  // sums over this lane's topics
+  load_slice(grad_shares, scratch.grad_shares, slice);
+  load_slice(means, scratch.means, slice);
+  for (int topic = lane_index(); topic < p.num_topics; topic += kWarpSize) {
+    const int64_t element = document.id * p.num_topics + topic;
+    const Expectations expected = scratch.expectations[element];
+    const Float gate = p.feature_gate ? 1 : scratch.gate[element];
+    const Float grad_summary = p.feature_gate ? 0 : scratch.grad_summary[element];
+    Float attention[kSliceSize];
+    Float gradient[kSliceSize] = {};  // This holds g at first, and de in the end.
+    load_column(attention, p.attention, p.num_topics, slice, topic);
+    if (p.grad_attention) load_column(gradient, p.grad_attention, p.num_topics, slice, topic);
 #pragma unroll
-    for (int token = 0; token < kWarpTokens; ++token) {
-      Real centred = gate * static_cast<Real>(alignments[token] - expected.alignment);
-      if (!p.feature_gate) centred += grad_summary * static_cast<Real>(means[token] - expected.mean);
+    for (int token = 0; token < kSliceSize; ++token) {
+      Float centred = gate * static_cast<Float>(grad_shares[token] - expected.grad_share);
+      if (!p.feature_gate) centred += grad_summary * static_cast<Float>(means[token] - expected.mean);
       if (p.grad_attention && attention[token] != 0) {
-        centred += static_cast<Real>(gradient[token] - expected.grad_attention);
+        centred += static_cast<Float>(gradient[token] - expected.grad_attention);
       }
       gradient[token] = attention[token] * centred;
       grad_biases[token] += gradient[token];
       shares[token] += gate * attention[token];
       shifts[token] += grad_summary * attention[token];
     }
-    if (p.grad_scores) store_topic(gradient, p.index ? scratch.token_grad_scores : p.grad_scores, p.topics, own, topic);
+    if (p.grad_scores) {
+      store_column(gradient, p.index ? scratch.token_grad_scores : p.grad_scores, p.num_topics, slice, topic);
+    }
   }
-  if constexpr (kBiased) {
-    const Real sum = warp_sums(grad_biases);
+  if constexpr (kWantsBiasGradient) {
+    const Float grad_bias = warp_sum_of_8(grad_biases);
     const int token = lane_index();
-    if (own.is_present(token)) p.grad_score_bias[own.first + token] = own.is_real(token) ? sum : 0;
+    if (slice.is_in_bounds(token)) p.grad_score_bias[slice.first + token] = slice.is_real(token) ? grad_bias : 0;
   }
   if (!p.grad_values) return;
-  const Real share = warp_sums(shares), shift = warp_sums(shifts) / p.width;
-  if (const int token = lane_index(); own.is_real(token)) {
-    scratch.shares[own.first + token] = share;
-    scratch.shifts[own.first + token] = shift;
-    scratch.documents[own.first + token] = static_cast<int>(document.number);
+  const Float share = warp_sum_of_8(shares);
+  const Float shift = warp_sum_of_8(shifts) / p.width;
+  if (const int token = lane_index(); slice.is_real(token)) {
+    scratch.shares[slice.first + token] = share;
+    scratch.shifts[slice.first + token] = shift;
+    scratch.document_ids[slice.first + token] = static_cast<int>(document.id);
   }
 }
 
-// A thread for each quad.
+// Copies the values, with zeros in the rows that no real token uses. A thread has four features of one row.
 template <class T>
-__global__ void __launch_bounds__(kTileThreads) clean_rows_kernel(Problem<T> p) {
-  const Place place(p.width);
-  if (place.row >= p.rows) return;
-  const int64_t first = place.row * p.width;
-  Quad<Wide<T>> values = {};
-  if (is_used(p, place.row)) values = load_quad(p.values + first, place.column, p.width);
-  store_quad(values, p.clean_values + first, place.column, p.width);
+__global__ void __launch_bounds__(kTileThreads) mask_values_kernel(Problem<T> p) {
+  const ThreadPosition thread(p.width);
+  if (thread.row >= p.num_rows) return;
+  const int64_t first = thread.row * p.width;
+  Vec4<Acc<T>> values = {};
+  if (is_used(p, thread.row)) values = load_vec4(p.values + first, thread.column, p.width);
+  store_vec4(values, p.masked_values + first, thread.column, p.width);
 }
 
+// A token's gradient through the pooling, as a term for `sum_by_row`.
 template <class T>
-struct ThroughPooling {
+struct PoolingGradientTerm {
   using Result = T;
   int width;
-  Directions<T> directions;
-  const Wide<T>*shares, *shifts;
-  const int* documents;
+  GradPooled<T> grad_pooled;
+  const Acc<T>* shares;
+  const Acc<T>* shifts;
+  const int* document_ids;
 
-  __device__ Quad<Wide<T>> operator()(int64_t token, int column) const {
-    const Wide<T> shift = shifts[token];
-    Quad<Wide<T>> gradient = {{shift, shift, shift, shift}};
-    add_quad(gradient, shares[token], directions.load(documents[token], column, width));
+  __device__ Vec4<Acc<T>> operator()(int64_t token, int feature) const {
+    const Acc<T> shift = shifts[token];
+    Vec4<Acc<T>> gradient = {{shift, shift, shift, shift}};
+    add_scaled(gradient, shares[token], grad_pooled.load(document_ids[token], feature, width));
     return gradient;
   }
 };
@@ -265,38 +295,40 @@ struct ThroughPooling {
 int64_t pool_backward_scratch_bytes(const Call& call) { return scratch_bytes<BackwardScratch>(call); }
 
 void pool_backward(const Call& call) {
-  with_problem(call, [&](auto p) {
+  dispatch_dtype(call, [&](auto p) {
     using T = typename decltype(p)::Element;
-    using Real = Wide<T>;
-    const BackwardScratch<Real> scratch(p, p.scratch);
-    if (p.feature_gate) launch(call, feature_gate_backward_kernel<T>, p.documents, kColumnThreads, p, scratch);
+    using Float = Acc<T>;
+    const BackwardScratch<Float> scratch(p, p.scratch);
+    if (p.feature_gate) launch(call, feature_gate_backward_kernel<T>, p.num_documents, kReduceThreads, p, scratch);
     const bool through_softmax = p.grad_scores || p.grad_score_bias;
-    if (!p.feature_gate || through_softmax) {
-      launch<AlignShared>(call, tile_align_kernel<T>, count_slots(p), kTileThreads, p, scratch);
-      launch<ColumnExchange<TileSums>>(call, merge_expected_kernel<T>, p.documents, kColumnThreads, p, scratch);
+    if (!p.feature_gate || through_softmax) {  // The topic gate's weights need the expectations too.
+      launch<TokenTermsShared>(call, tile_expectations_kernel<T>, count_slots(p), kTileThreads, p, scratch);
+      launch<ReduceShared<TileSums>>(call, merge_expectations_kernel<T>, p.num_documents, kReduceThreads, p, scratch);
     }
     if (p.grad_gate_down || p.grad_gate_up) {
-      launch<ColumnExchange<Real>>(call, gate_weights_backward_kernel<T>,
-                                   p.gate_dim * ceil_div(count_channels(p), kLanes), kColumnThreads, p, scratch);
+      const int64_t blocks = p.gate_dim * ceil_div(count_channels(p), kWarpSize);
+      launch<ReduceShared<Float>>(call, gate_weights_backward_kernel<T>, blocks, kReduceThreads, p, scratch);
     }
     if (!through_softmax) return;
     const auto kernel = p.grad_score_bias ? softmax_backward_kernel<T, true> : softmax_backward_kernel<T, false>;
     launch(call, kernel, count_slots(p), kTileThreads, p, scratch);
     if (!p.grad_scores) return;
     if (p.index) {
-      const ByToken<Real> term = {p.topics, scratch.token_grad_scores};
-      sum_by_row(call, term, scratch.stretches, p.grad_scores, /* add */ false);
+      const StoredTerm<Float> term = {p.num_topics, scratch.token_grad_scores};
+      sum_by_row(call, term, scratch.segment_sums, p.grad_scores, /*add=*/false);
     }
-    if (p.clean_values) launch(call, clean_rows_kernel<T>, Place::blocks(p.rows, p.width), kTileThreads, p);
+    if (p.masked_values) {
+      launch(call, mask_values_kernel<T>, ThreadPosition::count_blocks(p.num_rows, p.width), kTileThreads, p);
+    }
   });
 }
 
 void add_pooling_gradient(const Call& call) {
-  with_problem(call, [&](auto p) {
+  dispatch_dtype(call, [&](auto p) {
     using T = typename decltype(p)::Element;
-    const BackwardScratch<Wide<T>> scratch(p, p.scratch);
-    const ThroughPooling<T> term = {p.width, {p, scratch}, scratch.shares, scratch.shifts, scratch.documents};
-    sum_by_row(call, term, scratch.stretches, p.grad_values, /* add */ true);
+    const BackwardScratch<Acc<T>> scratch(p, p.scratch);
+    const PoolingGradientTerm<T> term = {p.width, {p, scratch}, scratch.shares, scratch.shifts, scratch.document_ids};
+    sum_by_row(call, term, scratch.segment_sums, p.grad_values, /*add=*/true);
   });
 }
 

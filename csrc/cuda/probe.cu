@@ -1,4 +1,5 @@
-// Asks whether this build's kernels load on the current device. All files are built for the same architectures.
+// Asks whether this build's kernels load on the current device. All files are built for the same architectures, so one
+// empty kernel answers for them all.
 #include <cuda_runtime.h>
 
 #include "call.h"

@@ -1,4 +1,4 @@
-// Cuts the one scratch allocation of a call into arrays.
+// Divides the one scratch buffer that Python allocates for a call into arrays.
 #pragma once
 
 #include "call.h"
@@ -7,25 +7,26 @@
 
 namespace tae {
 
-// With a null allocation it only measures.
-class ScratchCutter {
+// Hands out one array after another. With a null buffer it only counts the bytes.
+class ScratchAllocator {
  public:
-  explicit ScratchCutter(void* allocation) : address_(reinterpret_cast<std::uintptr_t>(allocation)) {}
+  explicit ScratchAllocator(void* buffer) : address_(reinterpret_cast<std::uintptr_t>(buffer)) {}
 
-  // Gives each array `count` elements. It keeps the allocation's alignment, and a gap follows it.
+  // Points each of `arrays` at `count` elements of its own.
   template <class... Elements>
-  void cut(int64_t count, Elements*&... arrays) {
+  void allocate(int64_t count, Elements*&... arrays) {
     ((arrays = static_cast<Elements*>(take(count * sizeof(Elements)))), ...);
   }
 
   int64_t bytes() const { return bytes_; }
 
  private:
+  // Each array starts at a multiple of 128 bytes into the buffer. A gap follows it, where a sanitizer sees an overrun.
   void* take(int64_t bytes) {
     const std::uintptr_t start = address_ + bytes_;
     const int64_t padded = (bytes / 128 + 1) * 128;
     if (address_) {
-      TAE_FORBID(start + bytes, padded - bytes);
+      TAE_POISON(start + bytes, padded - bytes);
     }
     bytes_ += padded;
     return reinterpret_cast<void*>(start);
@@ -35,7 +36,8 @@ class ScratchCutter {
   int64_t bytes_ = 0;
 };
 
-// A Scratch<Real> cuts its arrays when it is constructed, and notes their `bytes`.
+// The size of the buffer that a Scratch<Float> needs. Such a struct allocates its arrays in its constructor, and keeps
+// their total size in `bytes`.
 template <template <class> class Scratch>
 int64_t scratch_bytes(const Call& call) {
   return call.dtype == Dtype::float64 ? Scratch<double>(call, nullptr).bytes : Scratch<float>(call, nullptr).bytes;

@@ -1,71 +1,80 @@
-// A tile is up to 32 consecutive tokens or rows: the unit of work of most blocks. Its mask is one word, the same in
-// every thread.
+// A *tile* is up to 32 consecutive tokens or rows, and is the unit of work of most blocks. A *slice* is eight of them,
+// and is what one warp of such a block takes. A tile's masks are words of 32 bits, and every thread has the same.
 #pragma once
 
 #include "call.h"
-#include "quads.cuh"
 #include "reduce.cuh"
+#include "vec4.cuh"
 
 namespace tae {
 
-constexpr int kTile = kLanes;
-constexpr int kWarpTokens = 8;  // where a tile's warps share out its tokens
-constexpr int kTileThreads = kTile / kWarpTokens * kLanes;
+constexpr int kTileSize = kWarpSize;
+constexpr int kSliceSize = 8;
+constexpr int kTileThreads = kTileSize / kSliceSize * kWarpSize;  // A block has a warp for each slice.
 
-// For `__launch_bounds__`: leaves a kernel few enough registers for so many blocks to share a multiprocessor.
+// The second argument of `__launch_bounds__`. It limits a kernel's registers so that this many blocks fit on a
+// multiprocessor. Kernels for doubles need more registers, and get no limit.
 template <class T>
-__host__ __device__ constexpr int resident_blocks(int blocks) {
+__host__ __device__ constexpr int min_resident_blocks(int blocks) {
   return std::is_same_v<T, double> ? 1 : blocks;
 }
 
+// A tile or a slice.
 struct Tile {
-  int64_t first;     // counted through the batch
-  unsigned present;  // bit j: first + j lies before the end
-  unsigned real;     // bit j: it is also a real token, or a row that one may use
+  int64_t first;       // The number of its first token or row, counted through the whole batch.
+  unsigned in_bounds;  // Bit j is set if first + j lies before the end of the document or chunk.
+  unsigned real;       // Bit j is set if first + j is also a real token, or a row that a real token may use.
 
-  __device__ bool is_present(int j) const { return present >> j & 1; }
+  __device__ bool is_in_bounds(int j) const { return in_bounds >> j & 1; }
   __device__ bool is_real(int j) const { return real >> j & 1; }
 
-  // The eight from `offset` on.
-  __device__ Tile part(int offset) const { return {first + offset, present >> offset & 0xffu, real >> offset & 0xffu}; }
-  __device__ Tile warp_part() const { return part(warp_index() * kWarpTokens); }
+  __device__ Tile slice(int offset) const {
+    return {first + offset, in_bounds >> offset & 0xffu, real >> offset & 0xffu};
+  }
+  __device__ Tile warp_slice() const { return slice(warp_index() * kSliceSize); }
 };
 
-// From `first` on, as many of 32 as lie before `end`, all of them real.
-__device__ __forceinline__ Tile full_tile(int64_t first, int64_t end) {
-  const unsigned present = end <= first ? 0 : end - first >= kTile ? kAllLanes : (1u << (end - first)) - 1;
-  return {first, present, present};
+// The tile that starts at `first` and stops early at `end`, in which nothing is padding.
+__device__ __forceinline__ Tile unmasked_tile(int64_t first, int64_t end) {
+  const unsigned in_bounds = end <= first ? 0 : end - first >= kTileSize ? kFullMask : (1u << (end - first)) - 1;
+  return {first, in_bounds, in_bounds};
 }
 
-// In shared memory: how the warps of a tile pass on one number for each token.
-template <class Real>
-struct TokenValues {
-  Real at[kTile];
+// One number for each token of a tile. A block's warps pass these to each other through shared memory.
+template <class Float>
+struct PerToken {
+  Float at[kTileSize];
 };
 
-// One topic's entries in eight rows of a matrix with N columns. Where bit j of `wanted` is clear nothing is read, and
-// the value is 0.
-template <class Real, class RowNumbers>
-__device__ __forceinline__ void load_topic(Real (&values)[kWarpTokens], const Real* matrix, int topics,
-                                           const RowNumbers& rows, unsigned wanted, int topic) {
+// Loads one column of eight rows of a matrix. Where bit j of `row_mask` is clear, nothing is read and the value is 0.
+template <class Float, class RowNumbers>
+__device__ __forceinline__ void load_column(Float (&values)[kSliceSize], const Float* matrix, int num_columns,
+                                            const RowNumbers& rows, unsigned row_mask, int column) {
 #pragma unroll
-  for (int j = 0; j < kWarpTokens; ++j) values[j] = wanted >> j & 1 ? matrix[rows[j] * topics + topic] : 0;
+  for (int j = 0; j < kSliceSize; ++j) values[j] = row_mask >> j & 1 ? matrix[rows[j] * num_columns + column] : 0;
 }
 
-template <class Real>
-__device__ __forceinline__ void load_topic(Real (&values)[kWarpTokens], const Real* matrix, int topics,
-                                           const Tile& part, int topic) {
-  load_topic(values, matrix + part.first * topics, topics, Consecutive(), part.real, topic);
+// Loads one column of a slice's own rows of a matrix, with zeros where the slice is not real.
+template <class Float>
+__device__ __forceinline__ void load_column(Float (&values)[kSliceSize], const Float* matrix, int num_columns,
+                                            const Tile& slice, int column) {
+  load_column(values, matrix + slice.first * num_columns, num_columns, ConsecutiveRows(), slice.real, column);
 }
 
-// The reverse, which writes the padding too.
-template <class Real>
-__device__ __forceinline__ void store_topic(const Real (&values)[kWarpTokens], Real* matrix, int topics,
-                                            const Tile& part, int topic) {
-  matrix += part.first * topics + topic;
+// Loads a slice's elements of a vector, with zeros where the slice is not real.
+template <class Float>
+__device__ __forceinline__ void load_slice(Float (&values)[kSliceSize], const Float* vector, const Tile& slice) {
+  load_column(values, vector, /*num_columns=*/1, slice, /*column=*/0);
+}
+
+// Stores one column of a slice's own rows of a matrix, padding included.
+template <class Float>
+__device__ __forceinline__ void store_column(const Float (&values)[kSliceSize], Float* matrix, int num_columns,
+                                             const Tile& slice, int column) {
+  matrix += slice.first * num_columns + column;
 #pragma unroll
-  for (int j = 0; j < kWarpTokens; ++j, matrix += topics) {
-    if (part.is_present(j)) *matrix = values[j];
+  for (int j = 0; j < kSliceSize; ++j, matrix += num_columns) {
+    if (slice.is_in_bounds(j)) *matrix = values[j];
   }
 }
 

@@ -1,180 +1,197 @@
-// Equation (3), the topic vectors, and its derivative: three matrix products for each document.
+// The topic vectors, the paper's equation (3), and their derivative. That is three matrix products for each document:
 //
 //   c_i = sum_j alpha_ij h_j        dalpha_ij = dc_i . h_j        dh_j = sum_i alpha_ij dc_i
+//
+// Here alpha is the attention, and h_j the row that token j uses. A warp computes one *square* of 32 x 32 results. In
+// the kernels of the three products, all lanes of a warp take an early return together.
 #include "problem.cuh"
 #include "product.cuh"
-#include "rows.cuh"
+#include "row_sums.cuh"
 #include "scratch.cuh"
 
 namespace tae {
 namespace {
 
-// The forward cuts a document into *parts* of so many tokens, which get slots as tiles do. Only a document of several
-// parts needs partial sums. It crosses k >= 1 multiples of kSpan and has at most 2k parts, so the places from
-// 2 (first / kSpan) on are its own.
-constexpr int kSpan = 512;
+// The forward cuts a document into parts of this many tokens, which get slots as the tiles of layout.cuh do.
+constexpr int kPartSize = 512;
 
+// Only a document of several parts needs partial sums. It crosses k >= 1 multiples of kPartSize and has at most 2k
+// parts. So it can take the partial sums from 2 (begin / kPartSize) on, and no other document takes the same.
 inline int64_t count_partials(const Layout& layout) {
-  return layout.offsets || layout.length > kSpan ? layout.tokens / kSpan * 2 : 0;
+  return layout.offsets || layout.padded_length > kPartSize ? layout.num_tokens / kPartSize * 2 : 0;
 }
 
-__device__ __forceinline__ int64_t first_partial(const Document& document) { return document.first / kSpan * 2; }
+__device__ __forceinline__ int64_t first_partial(const Document& document) { return document.begin / kPartSize * 2; }
 
+// An empty document has one part too, which writes its zeros.
 __device__ __forceinline__ int64_t count_parts(const Document& document) {
-  return document.end == document.first ? 1 : ceil_div(document.end - document.first, kSpan);  // zeros take a part too
+  return document.end == document.begin ? 1 : ceil_div(document.end - document.begin, kPartSize);
 }
 
-template <class Real>
+template <class Float>
 struct VectorsScratch {
-  Real* partials;  // [count_partials, N, D]
+  Float* partials;  // [count_partials, N, D]
   int64_t bytes;
 
-  VectorsScratch(const Shape& shape, void* allocation) {
-    ScratchCutter cutter(allocation);
-    cutter.cut(count_partials(shape) * shape.topics * shape.width, partials);
-    bytes = cutter.bytes();
+  VectorsScratch(const Shape& shape, void* buffer) {
+    ScratchAllocator allocator(buffer);
+    allocator.allocate(count_partials(shape) * shape.num_topics * shape.width, partials);
+    bytes = allocator.bytes();
   }
 };
 
-__host__ __device__ inline int count_squares(int size) { return static_cast<int>(ceil_div(size, kTile)); }
+// How many squares cover an axis of this size.
+__host__ __device__ inline int count_squares(int size) { return static_cast<int>(ceil_div(size, kTileSize)); }
 
-// A warp for each part of a document and 32 topics x 32 features.
+// There is a warp for each part of a document and each square of 32 topics x 32 features.
 template <class T>
-__global__ void __launch_bounds__(ProductShared<T>::kWarps* kLanes, resident_blocks<T>(3))
-    topic_vectors_kernel(Problem<T> p, Wide<T>* partials) {
-  using Real = Wide<T>;
-  const int across = count_squares(p.width), squares = across * count_squares(p.topics);
-  const int64_t slot = product_number<T>() / squares;
-  if (slot >= count_slots(p, kSpan)) return;  // the whole warp, as every return in this file
-  const int square = static_cast<int>(product_number<T>() - slot * squares);
-  const int first_topic = square / across * kTile, first_column = square % across * kTile;
-  const Document document = slot_document(p, slot, kSpan);
-  const int64_t part = slot - document.first_slot, begin = document.first + part * kSpan;
+__global__ void __launch_bounds__(ProductShared<T>::kWarps* kWarpSize, min_resident_blocks<T>(3))
+    topic_vectors_kernel(Problem<T> p, Acc<T>* partials) {
+  using Float = Acc<T>;
+  const int feature_squares = count_squares(p.width);
+  const int num_squares = feature_squares * count_squares(p.num_topics);
+  const int64_t slot = product_index<T>() / num_squares;
+  if (slot >= count_slots(p, kPartSize)) return;
+  const int square = static_cast<int>(product_index<T>() - slot * num_squares);
+  const int first_topic = square / feature_squares * kTileSize;
+  const int first_feature = square % feature_squares * kTileSize;
+  const Document document = find_document(p, slot, kPartSize);
+  const int64_t part = slot - document.first_slot;
+  const int64_t begin = document.begin + part * kPartSize;
   if (part >= count_parts(document)) return;
 
-  const Piece<> piece;
-  const int column = first_column + piece.column;
-  Product<T, Real> product;
-  for (int64_t first = begin; first < begin + kSpan && first < document.end; first += kTile) {
-    const Tile tile = token_tile(p, first, document.end), own = tile.part(piece.row);
+  const LanePiece<> piece;
+  const int feature = first_feature + piece.column;
+  WarpProduct<T, Float> product;
+  for (int64_t first = begin; first < begin + kPartSize && first < document.end; first += kTileSize) {
+    const Tile tile = token_tile(p, first, document.end);
+    const Tile tokens = tile.slice(piece.row);
     if (!tile.real) continue;
-    FactorPiece<Real> attention;
+    FactorPiece<Float> attention;
     FactorPiece<T> values;
-    const TokenRows rows(p, own);
-    load_quads(attention, p.attention + own.first * p.topics, p.topics, own.real, first_topic + piece.column, p.topics);
-    load_quads(values, p.values, p.width, rows, own.real, column, p.width);
-    product.template add<Depth::down, Depth::down>(attention, values);
+    const SliceRows rows(p, tokens);
+    load_vec4_rows(attention, p.attention + tokens.first * p.num_topics, p.num_topics, tokens.real,
+                   first_topic + piece.column, p.num_topics);
+    load_vec4_rows(values, p.values, p.width, rows, tokens.real, feature, p.width);
+    product.template add<Depth::rows, Depth::rows>(attention, values);
   }
-  ResultPiece<Real> vectors;
+  ResultPiece<Float> vectors;
   product.read(vectors);
-  const Tile topics = full_tile(first_topic, p.topics).part(piece.row);
-  const auto store = [&](auto* array, int64_t place) {
-    store_quads(vectors, array + (place * p.topics + topics.first) * p.width, p.width, topics.present, column, p.width);
+  const Tile topics = unmasked_tile(first_topic, p.num_topics).slice(piece.row);
+  const auto store = [&](auto* array, int64_t matrix) {  // The array is a list of [N, D] matrices.
+    store_vec4_rows(vectors, array + (matrix * p.num_topics + topics.first) * p.width, p.width, topics.in_bounds,
+                    feature, p.width);
   };
   if (count_parts(document) == 1) {
-    store(p.vectors, document.number);
+    store(p.vectors, document.id);
   } else {
     store(partials, first_partial(document) + part);
   }
 }
 
-// A thread for each quad of the topic vectors. It adds up the parts, in their order, where there are several.
+// Adds up the parts of each document that has several, in their order. A thread has four features of one topic vector.
 template <class T>
-__global__ void __launch_bounds__(kTileThreads) merge_vectors_kernel(Problem<T> p, const Wide<T>* partials) {
-  const Place place(p.width);
-  if (place.row >= p.documents * p.topics) return;
-  const Document document(p, place.row / p.topics);
+__global__ void __launch_bounds__(kTileThreads) merge_vectors_kernel(Problem<T> p, const Acc<T>* partials) {
+  const ThreadPosition thread(p.width);
+  if (thread.row >= p.num_documents * p.num_topics) return;
+  const Document document(p, thread.row / p.num_topics);
   if (count_parts(document) == 1) return;
-  const int64_t topic = place.row - document.number * p.topics;
-  Quad<Wide<T>> sum = {};
+  const int64_t topic = thread.row - document.id * p.num_topics;
+  Vec4<Acc<T>> sum = {};
   add_range(sum, first_partial(document), first_partial(document) + count_parts(document), [&](int64_t partial) {
-    return load_quad(partials + (partial * p.topics + topic) * p.width, place.column, p.width);
+    return load_vec4(partials + (partial * p.num_topics + topic) * p.width, thread.column, p.width);
   });
-  store_quad(sum, p.vectors + place.row * p.width, place.column, p.width);
+  store_vec4(sum, p.vectors + thread.row * p.width, thread.column, p.width);
 }
 
-// What a warp of the backward has: a tile's tokens, and 32 of the `size` columns of a matrix with a row for each token.
+// This warp's square of a gradient that has a row for each token and `num_columns` columns.
 template <class T>
 struct TokenSquare {
-  Tile tile = {};  // nothing is present for a spare warp
+  Tile tile = {};  // These are the square's tokens. For a spare warp none is in bounds.
   int first_column = 0;
-  const T* grad_vectors = nullptr;  // of the tile's document
+  const T* grad_vectors = nullptr;  // [N, D] of the tokens' document
 
-  __device__ TokenSquare(const Problem<T>& p, int size) {
-    const int64_t slot = product_number<T>() / count_squares(size);
+  __device__ TokenSquare(const Problem<T>& p, int num_columns) {
+    const int64_t slot = product_index<T>() / count_squares(num_columns);
     if (slot >= count_slots(p)) return;
-    const Document document = slot_document(p, slot);
-    tile = token_tile(p, document.first + (slot - document.first_slot) * kTile, document.end);
-    first_column = static_cast<int>(product_number<T>() - slot * count_squares(size)) * kTile;
-    grad_vectors = p.grad_vectors + document.number * p.topics * p.width;
+    const Document document = find_document(p, slot);
+    tile = token_tile(p, document.begin + (slot - document.first_slot) * kTileSize, document.end);
+    first_column = static_cast<int>(product_index<T>() - slot * count_squares(num_columns)) * kTileSize;
+    grad_vectors = p.grad_vectors + document.id * p.num_topics * p.width;
   }
 };
 
-// dalpha, for 32 topics.
+// Computes dalpha at real tokens. There is a warp for each square of 32 tokens x 32 topics.
 template <class T>
-__global__ void __launch_bounds__(ProductShared<T>::kWarps* kLanes, resident_blocks<T>(3))
+__global__ void __launch_bounds__(ProductShared<T>::kWarps* kWarpSize, min_resident_blocks<T>(3))
     vectors_attention_backward_kernel(Problem<T> p) {
-  using Real = Wide<T>;
-  const TokenSquare<T> square(p, p.topics);
+  using Float = Acc<T>;
+  const TokenSquare<T> square(p, p.num_topics);
   if (!square.tile.real) return;
-  const Piece<Depth::across> piece;
-  const Tile tokens = square.tile.part(piece.row), topics = full_tile(square.first_column, p.topics).part(piece.row);
-  const TokenRows rows(p, tokens);
-  Product<T, T> product;
-  for (int first_column = 0; first_column < p.width; first_column += kTile) {
+  const LanePiece<Depth::columns> piece;
+  const Tile tokens = square.tile.slice(piece.row);
+  const Tile topics = unmasked_tile(square.first_column, p.num_topics).slice(piece.row);
+  const SliceRows rows(p, tokens);
+  WarpProduct<T, T> product;
+  for (int first_feature = 0; first_feature < p.width; first_feature += kTileSize) {
     FactorPiece<T> values, grad_vectors;
-    const int column = first_column + piece.column;
-    load_quads(values, p.values, p.width, rows, tokens.real, column, p.width);
-    load_quads(grad_vectors, square.grad_vectors + topics.first * p.width, p.width, topics.present, column, p.width);
-    product.template add<Depth::across, Depth::across>(values, grad_vectors);
+    const int feature = first_feature + piece.column;
+    load_vec4_rows(values, p.values, p.width, rows, tokens.real, feature, p.width);
+    load_vec4_rows(grad_vectors, square.grad_vectors + topics.first * p.width, p.width, topics.in_bounds, feature,
+                   p.width);
+    product.template add<Depth::columns, Depth::columns>(values, grad_vectors);
   }
-  ResultPiece<Real> gradient;
+  ResultPiece<Float> gradient;
   product.read(gradient);
-  const Piece<> result;
-  const Tile own = square.tile.part(result.row);
-  store_quads(gradient, p.grad_attention + own.first * p.topics, p.topics, own.real,
-              square.first_column + result.column, p.topics);
+  const LanePiece<> result_piece;
+  const Tile result_tokens = square.tile.slice(result_piece.row);
+  store_vec4_rows(gradient, p.grad_attention + result_tokens.first * p.num_topics, p.num_topics, result_tokens.real,
+                  square.first_column + result_piece.column, p.num_topics);
 }
 
-// dh by token, for 32 features, and 0 at padding.
+// Computes dh for each token, with zeros at padding. There is a warp for each square of 32 tokens x 32 features.
 template <class T>
-__global__ void __launch_bounds__(ProductShared<T>::kWarps* kLanes, resident_blocks<T>(3))
+__global__ void __launch_bounds__(ProductShared<T>::kWarps* kWarpSize, min_resident_blocks<T>(3))
     vectors_values_backward_kernel(Problem<T> p) {
-  using Real = Wide<T>;
+  using Float = Acc<T>;
   const TokenSquare<T> square(p, p.width);
-  if (!square.tile.present) return;
-  const Piece<Depth::across> left;
-  const Piece<> piece;
-  const Tile tokens = square.tile.part(left.row), own = square.tile.part(piece.row);
-  const int column = square.first_column + piece.column;
-  Product<T, Real> product;
-  for (int first_topic = 0; square.tile.real && first_topic < p.topics; first_topic += kTile) {
-    const Tile topics = full_tile(first_topic, p.topics).part(piece.row);
-    FactorPiece<Real> attention;
+  if (!square.tile.in_bounds) return;
+  const LanePiece<Depth::columns> attention_piece;
+  const LanePiece<> piece;  // This lane has the same piece of dc and of the result.
+  const Tile tokens = square.tile.slice(attention_piece.row);
+  const Tile result_tokens = square.tile.slice(piece.row);
+  const int feature = square.first_column + piece.column;
+  WarpProduct<T, Float> product;
+  for (int first_topic = 0; square.tile.real && first_topic < p.num_topics; first_topic += kTileSize) {
+    const Tile topics = unmasked_tile(first_topic, p.num_topics).slice(piece.row);
+    FactorPiece<Float> attention;
     FactorPiece<T> grad_vectors;
-    load_quads(attention, p.attention + tokens.first * p.topics, p.topics, tokens.real, first_topic + left.column,
-               p.topics);
-    load_quads(grad_vectors, square.grad_vectors + topics.first * p.width, p.width, topics.present, column, p.width);
-    product.template add<Depth::across, Depth::down>(attention, grad_vectors);
+    load_vec4_rows(attention, p.attention + tokens.first * p.num_topics, p.num_topics, tokens.real,
+                   first_topic + attention_piece.column, p.num_topics);
+    load_vec4_rows(grad_vectors, square.grad_vectors + topics.first * p.width, p.width, topics.in_bounds, feature,
+                   p.width);
+    product.template add<Depth::columns, Depth::rows>(attention, grad_vectors);
   }
-  ResultPiece<Real> gradient;
+  ResultPiece<Float> gradient;
   product.read(gradient);
+  // Padding has no attention, but 0 times a NaN in dc is NaN.
 #pragma unroll
-  for (int at = 0; at < kWarpTokens * kQuad; ++at) {  // dc may hold a NaN, which a 0 of the attention passes on
-    if (!own.is_real(at / kQuad)) gradient[at / kQuad][at % kQuad] = 0;
+  for (int i = 0; i < kSliceSize * kVecSize; ++i) {
+    if (!result_tokens.is_real(i / kVecSize)) gradient[i / kVecSize][i % kVecSize] = 0;
   }
-  store_quads(gradient, p.grad_tokens + own.first * p.width, p.width, own.present, column, p.width);
+  store_vec4_rows(gradient, p.grad_tokens + result_tokens.first * p.width, p.width, result_tokens.in_bounds, feature,
+                  p.width);
 }
 
-template <class Real>
+template <class Float>
 struct VectorsBackwardScratch {
-  Real* stretches;  // of rows.cuh
+  Float* segment_sums;  // for `sum_by_row`
   int64_t bytes;
 
-  VectorsBackwardScratch(const Shape& shape, void* allocation) {
-    ScratchCutter cutter(allocation);
-    cutter.cut(count_stretches(shape) * shape.width, stretches);
-    bytes = cutter.bytes();
+  VectorsBackwardScratch(const Shape& shape, void* buffer) {
+    ScratchAllocator allocator(buffer);
+    allocator.allocate(count_segments(shape) * shape.width, segment_sums);
+    bytes = allocator.bytes();
   }
 };
 
@@ -183,28 +200,28 @@ struct VectorsBackwardScratch {
 int64_t topic_vectors_scratch_bytes(const Call& call) { return scratch_bytes<VectorsScratch>(call); }
 
 void topic_vectors(const Call& call) {
-  with_problem(call, [&](auto p) {
+  dispatch_dtype(call, [&](auto p) {
     using T = typename decltype(p)::Element;
-    const VectorsScratch<Wide<T>> scratch(p, p.scratch);
-    const int64_t products = count_slots(p, kSpan) * count_squares(p.topics) * count_squares(p.width);
-    launch_products<T>(call, topic_vectors_kernel<T>, products, p, scratch.partials);
+    const VectorsScratch<Acc<T>> scratch(p, p.scratch);
+    const int64_t num_products = count_slots(p, kPartSize) * count_squares(p.num_topics) * count_squares(p.width);
+    launch_products<T>(call, topic_vectors_kernel<T>, num_products, p, scratch.partials);
     if (!count_partials(p)) return;
-    launch(call, merge_vectors_kernel<T>, Place::blocks(p.documents * p.topics, p.width), kTileThreads, p,
-           scratch.partials);
+    const int64_t blocks = ThreadPosition::count_blocks(p.num_documents * p.num_topics, p.width);
+    launch(call, merge_vectors_kernel<T>, blocks, kTileThreads, p, scratch.partials);
   });
 }
 
 int64_t topic_vectors_backward_scratch_bytes(const Call& call) { return scratch_bytes<VectorsBackwardScratch>(call); }
 
 void topic_vectors_backward(const Call& call) {
-  with_problem(call, [&](auto p) {
+  dispatch_dtype(call, [&](auto p) {
     using T = typename decltype(p)::Element;
-    launch_products<T>(call, vectors_attention_backward_kernel<T>, count_slots(p) * count_squares(p.topics), p);
+    launch_products<T>(call, vectors_attention_backward_kernel<T>, count_slots(p) * count_squares(p.num_topics), p);
     if (!p.grad_tokens) return;
     launch_products<T>(call, vectors_values_backward_kernel<T>, count_slots(p) * count_squares(p.width), p);
     if (!p.index) return;
-    const VectorsBackwardScratch<Wide<T>> scratch(p, p.scratch);
-    sum_by_row(call, ByToken<T>{p.width, p.grad_tokens}, scratch.stretches, p.grad_values, /* add */ false);
+    const VectorsBackwardScratch<Acc<T>> scratch(p, p.scratch);
+    sum_by_row(call, StoredTerm<T>{p.width, p.grad_tokens}, scratch.segment_sums, p.grad_values, /*add=*/false);
   });
 }
 

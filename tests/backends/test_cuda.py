@@ -63,7 +63,7 @@ def test_every_tile_finds_its_slot(native, architecture, lengths):
 @both_weightings
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 def test_rows_of_many_tokens(native, architecture, dtype):
-    """Rows that are whole stretches, that have a head or a tail too, that straddle two, and that end the last."""
+    """Rows that are whole segments, that have a head or a tail too, that straddle two, and that end the last."""
     uses = torch.tensor([64, 0, 40, 24, 5, 59, 1, 62, 110, 0, 51])
     sizes = {"batch": 4, "length": 104, "rows": len(uses), "topics": 6, "width": 14}
     problem = make_problem(native, architecture, **sizes, dtype=dtype, mask="none", layout="indexed", extras=EXTRAS)
@@ -73,13 +73,13 @@ def test_rows_of_many_tokens(native, architecture, dtype):
 
 
 @both_weightings
-def test_runs_of_several_tiles(native, architecture):
-    """Some runs start with a tile of padding, and some meet nothing else."""
+def test_parts_of_several_tiles(native, architecture):
+    """Some parts of the rows start with a tile of padding, and some meet nothing else."""
     problem = make_problem(native, architecture, batch=2, length=800, topics=2, attention_dim=2000, mask="holes")
     problem.mask[0, :400] = problem.mask[1, 200:] = False
-    call = cuda._describe(as_inputs(problem))
+    call = cuda._call_for_layer(as_inputs(problem))
     call.chunk_rows = 1600
-    assert 1 < call.count_runs() < 1600 // 32
+    assert 1 < call.count_scoring_parts() < 1600 // 32
     assert_accurate(problem, native)
 
 
@@ -109,7 +109,7 @@ def test_per_topic_keys_come_in_chunks(native, monkeypatch, dtype, layout, chunk
 
 @every_dtype
 def test_large_queries_in_some_columns(native, dtype):
-    """Slabs, warps and groups of topics each choose their own route to tanh."""
+    """Warps, their staged columns and groups of topics each choose their own form of tanh."""
     problem = make_problem(native, SHARED, length=40, topics=35, attention_dim=150, dtype=dtype)
     problem.tensors["topics"][33] *= 8
     problem.tensors["query_weight"][[3, 70, 149]] *= 12
@@ -120,7 +120,7 @@ def test_large_queries_in_some_columns(native, dtype):
 
 @pytest.mark.parametrize("query", [-15.9, 15.9])
 @pytest.mark.parametrize("loss_scale", [2**-30, 2**24], ids=["tiny loss", "scaled loss"])
-def test_the_edge_of_the_factored_route(native, query, loss_scale):
+def test_the_edge_of_the_factored_form(native, query, loss_scale):
     """Every denominator is as small or as large as it gets, for keys from cancelling to far past underflow."""
     problem = make_problem(native, SHARED, length=10, width=10, topics=5, mask="none")
     problem.grad_output *= loss_scale
@@ -145,7 +145,7 @@ def test_arguments_about_the_end_of_a_series(native, architecture, dtype, size):
     assert_accurate(problem, native)
 
 
-def test_a_small_column_beside_a_query_that_takes_the_direct_route(native):
+def test_a_small_column_beside_a_query_that_takes_the_plain_tanh(native):
     problem = make_problem(native, SHARED, length=40)
     tensors = problem.tensors
     tensors["query_weight"][0] *= 100
@@ -194,9 +194,9 @@ def test_the_check_reaches_the_end_of_a_long_layout(native, dtype, name, at, val
 
 @pytest.mark.launches_nothing
 def test_a_call_takes_only_its_own_fields(native):
-    call = cuda._describe(as_inputs(make_problem(native, SHARED)))
+    call = cuda._call_for_layer(as_inputs(make_problem(native, SHARED)))
     with pytest.raises(AttributeError, match="weights"):
-        cuda._point(call, weights=None)
+        cuda._set_pointers(call, weights=None)
     with pytest.raises(ValueError, match="2\\^31"):
         call.width = 2**31
 

@@ -141,22 +141,22 @@ def instructions():
 
 
 def tanh_loops(kernel, dtype):
-    """The opcodes of each innermost loop over tanh terms, by route. Such a loop has 32 reciprocals."""
+    """The opcodes of each innermost loop over tanh terms, by form. Such a loop has 32 reciprocals."""
     code, result = instructions()[kernel, dtype], {}
     for end, instruction in code:
         if (jump := re.match(r"BRA\b.*0x([0-9a-f]+)", instruction)) and (start := int(jump[1], 16)) < end:
             loop = Counter(text.split()[0] for address, text in code if start <= address <= end)
             if loop["MUFU.RCP"] == 32:
-                result.setdefault("direct" if loop["MUFU.EX2"] >= 32 else "factored", loop)
+                result.setdefault("plain" if loop["MUFU.EX2"] >= 32 else "factored", loop)
     return result
 
 
 def instructions_per_term(kernel, dtype):
     """All instructions, and those of the special-function unit. Only the shared forward has two terms a division."""
     result = {}
-    for route, loop in tanh_loops(kernel, dtype).items():
-        terms = 64 if (kernel, route) == ("score_shared", "factored") else 32
-        result[route] = loop.total() / terms, (loop["MUFU.RCP"] + loop["MUFU.EX2"]) / terms
+    for form, loop in tanh_loops(kernel, dtype).items():
+        terms = 64 if (kernel, form) == ("score_shared", "factored") else 32
+        result[form] = loop.total() / terms, (loop["MUFU.RCP"] + loop["MUFU.EX2"]) / terms
     return result
 
 
@@ -176,7 +176,7 @@ def test_no_kernel_has_an_atomic():
 
 @pytest.mark.parametrize("dtype, load", [("float32", "LDG.E.128"), ("bfloat16", "LDG.E.64"), ("float16", "LDG.E.64")])
 def test_rows_are_loaded_as_vectors(dtype, load):
-    for kernel in "score_shared", "score_per_topic", "tile_softmax", "tile_pool", "tile_align", *PRODUCTS:
+    for kernel in "score_shared", "score_per_topic", "tile_softmax", "tile_pool", "tile_expectations", *PRODUCTS:
         assert sum(text.startswith(load) for _, text in instructions()[kernel, dtype]) >= 8, kernel
 
 
@@ -218,7 +218,5 @@ if __name__ == "__main__":
     for (architecture, kernel, dtype), (registers, spilled) in sorted(resources().items()):
         if architecture == "sm_90":
             loops = sorted(instructions_per_term(kernel, dtype).items()) if kernel.startswith("score") else []
-            terms = "".join(
-                f"  {route}: {total:.2f} a term, {special:.2f} special" for route, (total, special) in loops
-            )
+            terms = "".join(f"  {form}: {total:.2f} a term, {special:.2f} special" for form, (total, special) in loops)
             print(f"{kernel:32}{dtype:10}{registers:4} registers {spilled:3} bytes spilled{terms}")

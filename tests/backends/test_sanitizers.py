@@ -71,8 +71,20 @@ def test_the_cuda_kernels_are_clean(sanitizers):
 
 # The sanitizer, the file, the text to replace, its replacement, and what the report must say.
 FAULTS = {
-    "a block's barrier removed": (THREADS, "pool.cu", "__syncthreads();  // all 32 shares are there", "", "data race"),
-    "a warp's barrier removed": (THREADS, "score.cu", "__syncwarp();  // every lane has read it", "//", "data race"),
+    "a block's barrier removed": (
+        THREADS,
+        "pool.cu",
+        "__syncthreads();  // All 32 shares have been written.",
+        "",
+        "data race",
+    ),
+    "a warp's barrier removed": (
+        THREADS,
+        "score.cu",
+        "__syncwarp();  // Every lane has read the staged",
+        "//",
+        "data race",
+    ),
     "a product's barrier removed": (
         THREADS,
         "vectors.cu",
@@ -99,29 +111,29 @@ FAULTS = {
     "one past a tensor": (
         MEMORY,
         "score_backward.cu",
-        "has_column = column < width",
-        "has_column = column <= width",
+        "has_column = column < num_columns",
+        "has_column = column <= num_columns",
         "heap-buffer-overflow",
     ),
     "one past an array of the scratch": (
         MEMORY,
         "pool.cu",
-        "column < p.width ? document.tiles() : 0",
-        "column <= p.width ? document.tiles() : 0",
+        "feature < p.width ? document.num_tiles() : 0",
+        "feature <= p.width ? document.num_tiles() : 0",
         "use-after-poison",
     ),
     "too few slots": (
         MEMORY,
         "pool_backward.cu",
-        "cut(count_slots(shape) * shape.topics",
-        "cut(shape.tokens / kTile * shape.topics",
+        "allocate(count_slots(shape) * shape.num_topics",
+        "allocate(shape.num_tokens / kTileSize * shape.num_topics",
         "heap-buffer-overflow",
     ),
     "a barrier that some threads miss": (
         MEMORY,
         "pool.cu",
-        "__syncthreads();  // all 32 shares",
-        "if (own.real) __syncthreads();  //",
+        "__syncthreads();  // All 32 shares",
+        "if (warp_slice.real) __syncthreads();  //",
         "same barrier",
     ),
 }

@@ -20,12 +20,12 @@ from tae_fast.backends import cuda
 RAGGED = {"batch": 2, "length": 37, "width": 13, "topics": 34, "attention_dim": 70}
 ALIGNED = {"batch": 3, "length": 33, "width": 16, "topics": 4, "attention_dim": 132, "dtype": torch.bfloat16}
 CASES = [
-    # Ragged in every dimension, with two groups of topics and more slabs than warps.
+    # Ragged in every dimension, with two groups of topics and more columns than the warps stage at once.
     RAGGED | {"mask": "holes", "extras": EXTRAS, "biased": True},
     # Vector loads, of arrays that end with a real token.
     ALIGNED | {"mask": "none"},
     ALIGNED | {"layout": "packed", "extras": EXTRAS, "biased": True},
-    # Two rows, each with a stretch of its own.
+    # Two rows, each with a whole segment of 32 tokens.
     RAGGED | {"length": 80, "mask": "none", "layout": "indexed", "rows": 2, "extras": EXTRAS},
     {"batch": 1, "length": 70, "width": 132, "topics": 18, "attention_dim": 8, "mask": "left", "dtype": torch.float64},
     {"batch": 9, "length": 1, "width": 1, "topics": 1, "attention_dim": 1, "mask": "none", "dtype": torch.float16},
@@ -45,7 +45,7 @@ def run(target, cases, architectures):
         for architecture in architectures:
             problem = make_problem(target, ARCHITECTURES[architecture], **case)
             problem.run(target.backend)
-            # Again with no alignment, on the direct route to tanh, with frozen embeddings and 32-bit offsets.
+            # Again with no alignment, with the plain tanh, with frozen embeddings and 32-bit offsets.
             problem.tensors["topics"] *= 50
             problem.positions = torch.int32
             for name, tensor in problem.tensors.items():

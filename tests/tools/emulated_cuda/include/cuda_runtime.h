@@ -91,7 +91,7 @@ inline void* dynamic_shared_memory() { return emulation::shared_memory(); }
 #define TAE_DEVICE_ASSERT(condition, message) ((condition) ? void() : emulation::fail("device-side assert: " message))
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
-#define TAE_FORBID(address, bytes) __asan_poison_memory_region(reinterpret_cast<void*>(address), bytes)
+#define TAE_POISON(address, bytes) __asan_poison_memory_region(reinterpret_cast<void*>(address), bytes)
 #else
-#define TAE_FORBID(address, bytes)
+#define TAE_POISON(address, bytes)
 #endif
