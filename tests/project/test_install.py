@@ -1,8 +1,10 @@
 """Builds a copy of the checkout, and installs it into new environments, with and without the build's tools."""
 
+import json
 import os
 import platform
 import pty
+import re
 import shutil
 import site
 import subprocess
@@ -109,6 +111,22 @@ def test_the_wheel_is_manylinux_and_runs_on_torchs_threads_with_no_compiler(chec
     printed = run(python, "-c", NATIVE_RUN, cwd=tmp_path, PATH=python.parent)
     assert "accurate True\nruntimes 1\ntae_fast._cuda is not built" in printed and "nvcc" in printed
     assert b"GOMP_parallel" in next(tmp_path.glob("env/lib/*/site-packages/tae_fast/_cpu*")).read_bytes()
+
+
+def test_the_manual_s_command_installs_a_predictor_that_has_no_torch(checkout, tmp_path):
+    [command] = re.findall(r"\$ (pip install --no-deps .*)", (ROOT / "docs/install.md").read_text("utf-8"))
+    arguments = [checkout.wheel if word == "." else word for word in command.split()[1:]]
+    venv.create(tmp_path / "env")
+    python, model = tmp_path / "env/bin/python", ROOT / "tests/classify/stored/version-3"
+    run(sys.executable, "-m", "pip", "--python", python, *arguments, "--no-compile", cwd=tmp_path)
+    assert "No module named 'torch'" in run(python, "-c", "import torch", cwd=tmp_path, succeeds=False)
+    (tmp_path / "texts.txt").write_text("Rain, wind and café\n", "utf-8")
+    program = python.with_name("tae-fast")
+    answer = run(program, "predict", model, "texts.txt", "--evidence", "--backend", "native", cwd=tmp_path)
+    assert json.loads(answer)["labels"][0] == "weather"
+    run(python, "-c", f"from tae_fast.classify import load; load({str(model)!r}).save('copy')", cwd=tmp_path)
+    assert "pip install torch" in run(program, "train", "texts.txt", "--out", "new", cwd=tmp_path, succeeds=False)
+    assert "without torch" in run(program, "predict", model, "--device", "cuda", cwd=tmp_path, succeeds=False)
 
 
 def test_a_second_build_compiles_only_what_changed(checkout, tmp_path):
