@@ -71,7 +71,7 @@ def prepared(documents, labels):
     """The batch and the targets, on the host, as training hands them to a network."""
     words = np.arange(Settings.vocabulary_size)
     rows = FIRST_WORD + words
-    spellings = Spellings(np.arange(len(words) + 1), rows, np.ones(len(words), np.float32), words >= 0, rows)
+    spellings = Spellings.of_rows(rows, words >= 0)
     lists = Lists(torch.cat(documents).numpy() % len(words), np.cumsum([0, *map(len, documents)]))
     true = torch.cat([torch.randperm(labels)[:LABELS_EACH] for _ in documents])
     targets = Targets(torch.arange(len(documents)).repeat_interleave(LABELS_EACH), true)

@@ -125,28 +125,28 @@ class Model {
 
   void prepare() const { vocabulary.compute_all_states(); }
 
-  // Returns the features, [texts, groups, padded D], and each text's count of known words.
+  // Returns the features, [texts, groups, padded D], and each text's count of listed words.
   py::tuple features(const py::list& given, Index threads) const {
     const std::vector<Text> texts = views_of(given);
     py::array_t<float> result({Index(texts.size()), network.groups, padded(network.width)});
-    std::vector<Index> known(texts.size());
+    std::vector<Index> listed(texts.size());
     float* all = result.mutable_data();
     for_texts(texts.size(), threads, [&](Index first, Index count, Workspace& workspace) {
       for (Index text = first; text < first + count; ++text) {
         encode(texts[text], workspace, all + text * feature_size);
-        known[text] = workspace.bag.known_places;
+        listed[text] = workspace.bag.listed;
       }
     });
-    return py::make_tuple(result, known);
+    return py::make_tuple(result, listed);
   }
 
-  // Returns the k highest logits and their labels, both [texts, k], and each text's count of known words.
+  // Returns the k highest logits and their labels, both [texts, k], and each text's count of listed words.
   py::tuple top(const py::list& given, Index k, Index threads) const {
     if (k < 1 || k > network.labels) throw py::value_error("k must be from 1 to the number of labels");
     const std::vector<Text> texts = views_of(given);
     py::array_t<float> logits({Index(texts.size()), k});
     py::array_t<Index> labels({Index(texts.size()), k});
-    std::vector<Index> known(texts.size());
+    std::vector<Index> listed(texts.size());
     float* all_logits = logits.mutable_data();
     Index* all_labels = labels.mutable_data();
     for_texts(texts.size(), threads, [&](Index first, Index count, Workspace& workspace) {
@@ -154,7 +154,7 @@ class Model {
       float* features = workspace.features.reserve(count * feature_size);
       for (Index i = 0; i < count; ++i) {
         encode(texts[first + i], workspace, features + i * feature_size);
-        known[first + i] = workspace.bag.known_places;
+        listed[first + i] = workspace.bag.listed;
       }
       const Bounding call{count, features, workspace.codes.reserve(rows * 8 * code_words(network.width)),
                           workspace.scales.reserve(rows), workspace.bounds.reserve(count * places)};
@@ -165,7 +165,7 @@ class Model {
         for (const Highest::Entry& entry : best.sorted()) all_logits[out] = entry.value, all_labels[out++] = entry.number;
       }
     });
-    return py::make_tuple(logits, labels, known);
+    return py::make_tuple(logits, labels, listed);
   }
 
   // For a text with U tokens, returns each token's first place and whether its word is known, both [U], what it adds to

@@ -34,7 +34,7 @@ struct Bag {
   };
   std::vector<Word> words;
   std::vector<Token> tokens;  // one for each of `words`
-  Index known_places;         // how many of the text's words are known, counting repeats
+  Index listed;               // how many of the text's words the vocabulary has, counting repeats
 
   Numbering numbering;
   std::vector<WeightedRow> rows;
@@ -138,7 +138,7 @@ class Vocabulary {
   }
 
   void read(const Text& text, Bag& bag) const {
-    bag.words.clear(), bag.tokens.clear(), bag.uncached_states.clear(), bag.known_places = 0;
+    bag.words.clear(), bag.tokens.clear(), bag.uncached_states.clear(), bag.listed = 0;
     bag.numbering.reset(text.size());
     for (Index place = 0; place < Index(text.size()); ++place) {
       const Index number = bag.numbering.add(text[place]);
@@ -160,7 +160,7 @@ class Vocabulary {
       prefetch(state, state_size(network) * sizeof(float));
       bag.words[bag.tokens.size()] = word;
       bag.tokens.push_back({state, score_bias(row, word)});
-      bag.known_places += word.known ? word.count : 0;
+      bag.listed += found < 0 ? 0 : word.count;
     }
     bag.words.resize(bag.tokens.size());
   }

@@ -62,9 +62,9 @@ class Texts:
         """Each text's distinct tokens, how often each comes in its text, and where it comes first."""
         return self.tokens.distinct()
 
-    def count_known(self, spellings: Spellings) -> list[int]:
-        """For each text, how many of its words are known, counting repeats. `spellings` are those of `words`."""
-        return self.tokens.where(spellings.known[self.tokens.values]).lengths.tolist()
+    def count_listed(self, spellings: Spellings) -> list[int]:
+        """For each text, how many of its words the vocabulary has. `spellings` are those of `words`."""
+        return self.tokens.where(spellings.listed[self.tokens.values]).lengths.tolist()
 
 
 @dataclass(frozen=True)

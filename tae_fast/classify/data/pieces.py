@@ -61,5 +61,4 @@ class Pieces(Vocabulary):
 
     def spell(self, words: Sequence[str]) -> Spellings:
         rows = np.array([self.tokens[piece] for piece in words], np.int64)
-        known = ~np.isin(rows, self._unknown)
-        return Spellings(np.arange(len(rows) + 1), rows, np.ones(len(rows), np.float32), known, rows)
+        return Spellings.of_rows(rows, ~np.isin(rows, self._unknown))

@@ -28,9 +28,10 @@ def _ngrams(word: str) -> list[str]:
 
 
 def count_ngrams(word_counts: Mapping[str, int]) -> Counter[str]:
+    """Numbers are left out. Two that share some digits have nothing in common, and every number would seem known."""
     counts: dict[str, int] = {}
     for word, times in word_counts.items():
-        for ngram in _ngrams(word):
+        for ngram in () if word.isdigit() else _ngrams(word):
             counts[ngram] = counts.get(ngram, 0) + times
     return Counter(counts)
 
@@ -41,8 +42,14 @@ class Spellings(NamedTuple):
     starts: np.ndarray
     rows: np.ndarray
     weights: np.ndarray
-    known: np.ndarray  # for each word, whether the model knows anything of it
+    known: np.ndarray  # for each word, whether the model knows anything of it, if only its n-grams
+    listed: np.ndarray  # for each word, whether the vocabulary has the word itself
     own: np.ndarray  # for each word, its own row, or UNKNOWN
+
+    @classmethod
+    def of_rows(cls, rows: np.ndarray, known: np.ndarray) -> "Spellings":
+        """For words whose vectors are one row each."""
+        return cls(np.arange(len(rows) + 1), rows, np.ones(len(rows), np.float32), known, known, rows)
 
 
 class Vocabulary:
@@ -95,11 +102,6 @@ class Vocabulary:
         """Where each word that the model reads begins and ends in `text`."""
         return list(islice(locate_words(text, self.rules), self.limit))
 
-    def knows(self, words: Sequence[str]) -> list[bool]:
-        distinct = list(dict.fromkeys(words))
-        known = dict(zip(distinct, self.spell(distinct).known.tolist(), strict=True))
-        return list(map(known.__getitem__, words))
-
     def _spell(self, word: str) -> bytes:
         """Packs into 32-bit integers the word's own row or UNKNOWN, its count of n-grams, and the rows of those."""
         own, ngrams = self.tokens.get(word, UNKNOWN), _ngrams(word)
@@ -117,7 +119,7 @@ class Vocabulary:
         """A word's own row has the weight 1, and each n-gram's the inverse square root of their count."""
         if not self.ngrams:
             own = np.array([self.tokens.get(word, UNKNOWN) for word in words], np.int64)
-            return Spellings(np.arange(len(words) + 1), own, np.ones(len(words), np.float32), own != UNKNOWN, own)
+            return Spellings.of_rows(own, own != UNKNOWN)
         cached = self._cache.get
         packed = [cached(word) or self._spell(word) for word in words]
         numbers = np.frombuffer(b"".join(packed), np.int32)
@@ -128,4 +130,4 @@ class Vocabulary:
         weights[firsts], weights[firsts + 1] = own != UNKNOWN, 0  # A weight of 0 marks a number that is not a row.
         used, lengths = weights > 0, sizes - 1 - (own == UNKNOWN)
         starts = np.concatenate([[0], lengths.cumsum()])
-        return Spellings(starts, numbers[used].astype(np.int64), weights[used], lengths > 0, own)
+        return Spellings(starts, numbers[used].astype(np.int64), weights[used], lengths > 0, own != UNKNOWN, own)

@@ -55,11 +55,11 @@ class NetworkScorer:
         self.vocabulary.spell(self.vocabulary.words)
 
     def read(self, texts: list[Words]) -> tuple[Documents, list[int]]:
-        """The network's input, and each text's count of known words."""
+        """The network's input, and each text's count of listed words."""
         numbered = Texts.of(texts)
         convert = Documents.of if self.settings.reads_order else Documents.bags
         documents = convert(numbered, self.vocabulary, self.settings)
-        return documents, numbered.count_known(documents.spellings)
+        return documents, numbered.count_listed(documents.spellings)
 
     def batches(self, documents: Documents) -> Iterator[tuple[np.ndarray, Batch]]:
         """Batches of like lengths, each with the places of its documents."""
@@ -73,20 +73,20 @@ class NetworkScorer:
 
     @torch.no_grad()
     def top(self, texts: list[Words], k: int) -> Top:
-        documents, known = self.read(texts)
+        documents, listed = self.read(texts)
         logits, columns = np.empty((len(texts), k), np.float32), np.empty((len(texts), k), np.int64)
         for places, batch in self.batches(documents):
             highest, labels = self.network.top(batch, k)
             logits[places], columns[places] = highest.float().cpu().numpy(), labels.cpu().numpy()
-        return Top(logits, columns, known)
+        return Top(logits, columns, listed)
 
     @torch.no_grad()
     def logits(self, texts: list[Words]) -> tuple[np.ndarray, list[int]]:
-        documents, known = self.read(texts)
+        documents, listed = self.read(texts)
         logits = np.empty((len(texts), self.network.head.out_features), np.float32)
         for places, batch in self.batches(documents):
             logits[places] = self.network(batch).float().cpu().numpy()
-        return logits, known
+        return logits, listed
 
     def reasons(self, texts: list[Words], columns: list[list[int]]) -> list[Reasons]:
         network, (documents, _) = self.network, self.read(texts)

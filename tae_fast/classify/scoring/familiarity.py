@@ -1,31 +1,38 @@
 """How far a text's scores can be trusted, judged by the words that the model knows.
 
-Attention would pick the one known word out of a foreign text, and the network would be as sure of that word as of a
-page. So the scores of a text that is mostly unknown words are scaled down. A familiar text must not suffer from what
-is attached to it, such as a table or a translation.
+Attention would pick the few known words out of a foreign text, and the network would be as sure of those as of a page.
+So the scores of a text that is mostly unfamiliar words are scaled down. A familiar text must not suffer from what is
+attached to it, such as a table or a translation.
+
+A word is *listed* if the vocabulary has it. Others may be known by their character n-grams, but so are most words of
+any language in the same script. Therefore only a few of those count as familiar.
 """
 
-from itertools import accumulate
+from itertools import accumulate, compress
 
 from tae_fast.classify.data.vocabulary import Vocabulary
 
-TRUSTED_SHARE = 0.5  # A text with at least this share of known words is trusted in full.
-TRUSTED_LEAD = 24  # So is one with a passage that has this many more known words than unknown ones.
+TRUSTED_SHARE = 0.5  # A text with at least this share of familiar words is trusted in full.
+TRUSTED_LEAD = 24  # So is one with a passage that has this many more listed words than others.
+MOST_OTHERS = 2  # Beside the listed words, at most this many other known ones count as familiar.
 
 
-def trust(words: list[str], known: int, vocabulary: Vocabulary) -> float:
-    """The factor, from 0 to 1, for the scores of a text with `known` known words. It is 0 only if there are none."""
-    if not known or known >= TRUSTED_SHARE * len(words):
+def trust(words: list[str], listed: int, vocabulary: Vocabulary) -> float:
+    """The factor for the scores of a text with `listed` listed words. It is at most 1, and 0 if no word is known."""
+    if listed and listed >= TRUSTED_SHARE * len(words):
+        return 1.0
+    distinct = list(dict.fromkeys(words))
+    spellings = vocabulary.spell(distinct)
+    known = sum(map(set(compress(distinct, spellings.known)).__contains__, words))
+    listed_words = set(compress(distinct, spellings.listed))
+    # Numbers, codes and symbols belong to no language, so the text is judged by its other words.
+    steps = [1 if word in listed_words else -1 for word in words if _is_spelled(word)]
+    if not known or not steps:
         return float(known > 0)
-    # Numbers, codes and symbols belong to no language, so an unknown one does not speak against the text.
-    steps = [
-        1 if is_known else -1
-        for word, is_known in zip(words, vocabulary.knows(words), strict=True)
-        if is_known or _is_spelled(word)
-    ]
     if max(accumulate(steps, lambda lead, step: max(lead, 0) + step)) >= TRUSTED_LEAD:
         return 1.0
-    return min(known / (TRUSTED_SHARE * len(steps)), 1) ** 2
+    familiar = min(steps.count(1) + MOST_OTHERS, known)
+    return min(familiar / (TRUSTED_SHARE * len(steps)), 1) ** 2
 
 
 def _is_spelled(word: str) -> bool:

@@ -77,8 +77,8 @@ class NativeScorer(PlainScorer):
             _ = self._wide_head
 
     def _features(self, texts: list[Words]) -> tuple[np.ndarray, list[int]]:
-        padded, known = self.compiled.features(texts, self.threads)
-        return padded[:, :, : self.settings.embedding_dim], known
+        padded, listed = self.compiled.features(texts, self.threads)
+        return padded[:, :, : self.settings.embedding_dim], listed
 
     def top(self, texts: list[Words], k: int) -> Top:
         return Top(*self.compiled.top(texts, k, self.threads))

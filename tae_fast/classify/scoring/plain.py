@@ -112,10 +112,10 @@ class PlainScorer:
             yield self._pool(bags.first_places[first:last], bags.spellings.known[words], vectors[words], biased)
 
     def _features(self, texts: list[Words]) -> tuple[np.ndarray, list[int]]:
-        """[texts, groups, D], and each text's count of known words."""
+        """[texts, groups, D], and each text's count of listed words."""
         numbered = Texts.of(texts)
         bags = Documents.bags(numbered, self.vocabulary, self.settings)
-        return np.stack([each.features for each in self._each(bags)]), numbered.count_known(bags.spellings)
+        return np.stack([each.features for each in self._each(bags)]), numbered.count_listed(bags.spellings)
 
     @cached_property
     def _wide_head(self) -> np.ndarray:
@@ -123,16 +123,16 @@ class PlainScorer:
         return self.network.head.astype(np.float32, copy=False)
 
     def logits(self, texts: list[Words]) -> tuple[np.ndarray, list[int]]:
-        (features, known), groups = self._features(texts), self.network.groups
+        (features, listed), groups = self._features(texts), self.network.groups
         logits = np.empty((len(texts), len(self.network.bias)), np.float32)
         for group in range(groups):
             logits[:, group::groups] = features[:, group] @ self._wide_head[group::groups].T
         logits += self.network.bias
-        return logits, known
+        return logits, listed
 
     def top(self, texts: list[Words], k: int) -> Top:
-        logits, known = self.logits(texts)
-        return Top(*highest(logits, k), known)
+        logits, listed = self.logits(texts)
+        return Top(*highest(logits, k), listed)
 
     def reasons(self, texts: list[Words], columns: list[list[int]]) -> list[Reasons]:
         """A logit is linear in the words' vectors once the gate and the scale are known. The normalisation's mean is

@@ -48,17 +48,17 @@ class Ranker:
         if chunk:
             yield chunk
 
-    def trust(self, texts: list[Words], known: list[int]) -> list[float]:
-        """Each text's factor from `familiarity`, given its count of known words. Version 1 trusted every text."""
+    def trust(self, texts: list[Words], listed: list[int]) -> list[float]:
+        """Each text's factor from `familiarity`, given its count of listed words. Version 1 trusted every text."""
         if not self.settings.prior_for_unknown:
             return [1.0] * len(texts)
         vocabulary = self.scorer.vocabulary
-        return [familiarity.trust(words, count, vocabulary) for words, count in zip(texts, known, strict=True)]
+        return [familiarity.trust(words, count, vocabulary) for words, count in zip(texts, listed, strict=True)]
 
     def top_logits(self, texts: list[Words], depth: int) -> tuple[np.ndarray, np.ndarray, list[float]]:
         """The `depth` highest logits and their columns, both [texts, depth], and each text's trust."""
-        logits, columns, known = self.scorer.top(texts, min(depth, len(self.labels)))
-        return logits, columns, self.trust(texts, known)
+        logits, columns, listed = self.scorer.top(texts, min(depth, len(self.labels)))
+        return logits, columns, self.trust(texts, listed)
 
     def top_scores(self, texts: list[Words], depth: int) -> tuple[np.ndarray, np.ndarray]:
         """The `depth` highest scores and their columns, both [texts, depth]."""
@@ -76,8 +76,8 @@ class Ranker:
 
     def all_scores(self, texts: list[Words]) -> np.ndarray:
         """[texts, labels]."""
-        logits, known = self.scorer.logits(texts)
-        trust = np.array(self.trust(texts, known), np.float32)[:, None]
+        logits, listed = self.scorer.logits(texts)
+        trust = np.array(self.trust(texts, listed), np.float32)[:, None]
         if self.settings.single_label:
             scores = self.calibration.softmax(logits * trust)
         else:

@@ -12,7 +12,7 @@ Words = list[str]  # One text, as `Vocabulary.split` gives it.
 class Top(NamedTuple):
     logits: np.ndarray  # [texts, k], falling
     columns: np.ndarray  # [texts, k]: their labels, as places among the network's outputs
-    known: list[int]  # for each text, how many of its words the model knows, counting repeats
+    listed: list[int]  # for each text, how many of its words the vocabulary has, counting repeats
 
 
 class Reasons(NamedTuple):
@@ -41,7 +41,7 @@ class Scorer(Protocol):
         """The k highest logits of each text. k is from 1 to the number of labels."""
 
     def logits(self, texts: list[Words]) -> tuple[np.ndarray, list[int]]:
-        """All logits, [texts, labels], and the counts of `Top.known`."""
+        """All logits, [texts, labels], and the counts of `Top.listed`."""
 
     def reasons(self, texts: list[Words], columns: list[list[int]]) -> list[Reasons]:
         """For each text and some labels of its own. A label's contributions add up to its logit less its bias."""

@@ -15,6 +15,7 @@ def test_runs_are_counted_within_words_and_mark_their_ends():
     assert count_ngrams({"rain": 2, "a": 5, "train": 1, "ü𝔞": 4}) == {
         " rai": 2, "rain": 3, "ain ": 3, " tra": 1, "trai": 1, " ü𝔞 ": 4
     }  # fmt: skip
+    assert not count_ngrams({"19710304": 9})
     assert sum(count_ngrams({"x" * 100_000: 1}).values()) < 50
 
 

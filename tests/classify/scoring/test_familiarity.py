@@ -55,6 +55,14 @@ def test_a_foreign_text_gets_no_confident_label_from_scattered_known_words(model
     assert model.predict_proba([text]).max() < 0.05
 
 
+def test_n_grams_carry_a_short_text_but_not_a_page_in_a_kindred_language(model):
+    kindred = [f"{word}ez" for word in LONG.lower().split() if len(word) > 5 and word.isalpha()] * 3
+    spellings = model.vocabulary.spell(kindred)
+    assert len(kindred) > 40 and spellings.known.all() and not spellings.listed.any()
+    assert model.predict(["forecastez thunderez"], threshold=0.5)[0].labels == ["weather"]
+    assert model.predict_proba([" ".join(kindred)]).max() < 0.1
+
+
 def test_a_text_with_no_known_word_gets_the_labels_frequencies(model):
     frequencies = np.array(list(model.label_counts.values())) / len(CORPUS.texts)
     np.testing.assert_allclose(model.predict_proba(["", "zqzq 123"]), [frequencies] * 2, rtol=1e-6)

@@ -91,7 +91,7 @@ def test_it_computes_what_the_torch_network_does(make_scorer, options, half):
     top = ours.top(texts, 4)
     assert_allclose(top.logits, -np.sort(-expected)[:, :4], atol=5e-5)
     assert_allclose(np.take_along_axis(expected, top.columns, 1), top.logits, atol=5e-5)
-    assert top.known == known
+    assert top.listed == known
     columns = [[0, 36, 5][: place % 4] for place in range(len(texts))]
     for one, other in zip(ours.reasons(texts, columns), theirs.reasons(texts, columns), strict=True):
         for field, wanted in zip(by_place(one), by_place(other), strict=True):
