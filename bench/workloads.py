@@ -21,11 +21,12 @@ AUTHORS = {"per_topic": True, "gate": "feature"}
 class Workload:
     layer: TAE
     hidden: Tensor
-    layout: dict[str, Tensor]  # the mask, or the offsets and perhaps the index
-    training: bool  # a training step takes every gradient
-    method: peers.Form = TAE.__call__  # what is asked of the layer
+    layout: dict[str, Tensor]  # The call's keywords: a mask, or offsets and perhaps an index.
+    training: bool  # Whether a call is a training step, which takes every gradient.
+    method: peers.Form = TAE.__call__  # The layer's method that is timed.
 
     def call(self, form: peers.Form, layer: TAE | None = None) -> Call:
+        """A forward or a training step of `form`, with this workload's layer unless another is given."""
         layer = self.layer if layer is None else layer
         if not self.training:
             return torch.no_grad()(lambda: form(layer, self.hidden, **self.layout))
@@ -97,7 +98,7 @@ class Workload:
             side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
-                call()  # compiles and loads the kernels, which a capture may not
+                call()  # This compiles and loads the kernels, which is not allowed during a capture.
             with torch.cuda.graph(graph, stream=side):
                 call()
             graphs[f"{name}, CUDA graph"] = graph.replay
@@ -158,7 +159,7 @@ def make_workload(
     layer = TAE(width, topics, device=device, dtype=dtype, **architecture)
     hidden = torch.randn(batch, length, width, device=device, dtype=dtype, requires_grad=True)
     layout = {}
-    if real < 1:  # the lengths run evenly from half their mean to one and a half times it
+    if real < 1:  # The lengths are spread evenly from half their mean to one and a half times it.
         lengths = torch.linspace(0.5, 1.5, batch, device=device)[torch.randperm(batch)] * real * length
         layout["mask"] = torch.arange(length, device=device) < lengths.round().clamp(min=1)[:, None]
     return Workload(layer, hidden, layout, training)

@@ -18,6 +18,7 @@ torch.fx.wrap("tae")
 torch.fx.wrap("attention")
 torch.fx.wrap("topic_vectors")
 
+WEIGHTS = "topics", "query_weight", "query_bias", "key_weight", "score_weight", "gate_down", "gate_up"
 QUERY_SPREAD = 1.5  # The standard deviation of the queries in a new layer with shared weights.
 
 
@@ -98,7 +99,7 @@ class TAE(DeferredInit):
         """
         # The topics and the query weight get the same scale, with which an update moves the queries least.
         spread = math.sqrt(QUERY_SPREAD / math.sqrt(self.topic_dim))
-        for name in "topics", "query_weight", "query_bias", "key_weight", "score_weight", "gate_down", "gate_up":
+        for name in WEIGHTS:
             if (weight := getattr(self, name)) is None:
                 continue
             if name in ("topics", "query_weight") and not self.per_topic:
@@ -111,17 +112,12 @@ class TAE(DeferredInit):
 
     def _keywords(self) -> dict[str, Any]:
         """The weights and switches, as the functions of `tae_fast.functional` take them."""
-        return {
-            "topics": self.topics,
-            "query_weight": self.query_weight,
-            "query_bias": self.query_bias,
-            "key_weight": self.key_weight,
-            "score_weight": self.score_weight,
-            "gate_down": self.gate_down,
-            "gate_up": self.gate_up,
-            "gate": self.gate,
-            "backend": self.backend,
-        }
+        # `self.topics` would go through `Module.__getattr__`, which for all seven costs a twentieth of a small call.
+        # A weight is missing from `_parameters` where pruning or a parametrization has taken its place.
+        own = self._parameters
+        keywords: dict[str, Any] = {name: own[name] if name in own else getattr(self, name) for name in WEIGHTS}
+        keywords["gate"], keywords["backend"] = self.gate, self.backend
+        return keywords
 
     def forward(
         self,

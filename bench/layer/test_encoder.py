@@ -82,7 +82,7 @@ def test_per_topic(race, workload, device, pytestconfig, mode):
     if pytestconfig.getoption("--full"):  # Thirty unrolled topics take long to compile.
         forms["compiled loop"] = peers.compiled(peers.loop)
     calls = {"released.TAE": work.call(released.TAE.__call__, drop_in)} | work.fused() | work.agreeing(forms)
-    race(calls | _under_tf32(work, calls) | work.with_torchs_product(), rounds=9, memory=True)
+    race(calls | _under_tf32(work, calls) | work.with_torchs_product(), rounds=7, memory=True)
 
 
 @both_modes

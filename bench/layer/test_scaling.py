@@ -1,4 +1,4 @@
-"""How the encoder's time moves with its sizes, its threads, its dtype and its values."""
+"""How the encoder's time moves with its sizes, its threads and its values."""
 
 import pytest
 import torch
@@ -25,12 +25,6 @@ def test_one_long_document(race, workload, device, mode):
         torch.set_num_threads(threads)
 
     race({"every thread": call, "one thread": on_one_thread}, rounds=15)
-
-
-@both_modes
-def test_half_types(race, workload, mode):
-    calls = {name: workload(mode, dtype=getattr(torch, name)).ours() for name in ("float32", "bfloat16", "float16")}
-    race(calls, rounds=15)
 
 
 @both_modes

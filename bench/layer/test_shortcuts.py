@@ -1,4 +1,4 @@
-"""What the private calls in tae_fast/internals.py save. oneDNN's product is timed in test_encoder.py."""
+"""What the private calls in tae_fast/internals.py save."""
 
 from unittest import mock
 

@@ -62,13 +62,13 @@ def network(model: str, architecture: str, shape: Shape, backend: str = "auto") 
 
 @cache
 def parameters(corpus: str, model: str, architecture: str) -> int:
-    """Those that are trained: not the word vectors."""
+    """The number of trained parameters, which leaves out the frozen word vectors."""
     with torch.device("meta"):
         return sum(p.numel() for p in network(model, architecture, CORPORA[corpus]).parameters() if p.requires_grad)
 
 
 class Figures:
-    """From the `extra_info` of Table 6's benchmarks."""
+    """The times of a run, read from the `extra_info` of Table 6's benchmarks."""
 
     def __init__(self, infos: Sequence[dict[str, Any]]) -> None:
         """Of two results for one cell, the later counts."""

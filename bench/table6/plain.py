@@ -44,7 +44,7 @@ def compiled(layer: TAE, queries: Tensor, rows: Tensor) -> Tensor:
 
 
 def scorings(per_topic: bool, device: torch.device) -> list[Scoring]:
-    """Those that may be the fastest. On a CPU the others lose clearly: see docs/benchmarks.md."""
+    """The ways of scoring that may be the fastest. On a CPU the others lose clearly: see docs/benchmarks.md."""
     return [loop] + [compiled] * (not per_topic) + [broadcast] * (device.type == "cuda")
 
 

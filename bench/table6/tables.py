@@ -7,7 +7,7 @@ from grid import ARCHITECTURES, CORPORA, FAMILIES, PAPERS, REAL_TEXT, VARIANTS, 
 from tae_fast.classify.settings import Settings
 
 MODELS = [model for family in FAMILIES.values() for model in family]
-TIE = 1.05  # times closer than this decide nothing
+TIE = 1.05  # Times that are closer than this ratio count as a tie.
 
 
 class Claim(NamedTuple):
@@ -44,7 +44,7 @@ CLAIMS = [
 
 
 def _verdict(quantity: str, pairs: list[tuple[float | None, float | None]], allowed: float = 1.0) -> str:
-    """Of the pair, lesser and greater, that is worst for the claim."""
+    """Judges the claim that in each pair the first figure is less than `allowed` times the second, by the worst pair."""
     ratios = [lesser / greater for lesser, greater in pairs if lesser and greater]
     if len(ratios) < len(pairs):
         return "not run"
@@ -67,7 +67,7 @@ def _judge_labels(figures: Figures, variant: Variant) -> str:
 def table(head: list[str], rows: Iterable[list[str]], words: int) -> str:
     """The first `words` columns are set to the left, and the rest to the right."""
     rows = [head, *rows]
-    widths = [max(4, *map(len, column)) for column in zip(*rows, strict=True)]  # padded, to be read in a terminal too
+    widths = [max(4, *map(len, column)) for column in zip(*rows, strict=True)]  # Padding suits a terminal too.
     rows.insert(1, ["-" * width if place < words else "-" * (width - 1) + ":" for place, width in enumerate(widths)])
     cells = ([f"{cell:{'<' if at < words else '>'}{widths[at]}}" for at, cell in enumerate(row)] for row in rows)
     return "\n".join(f"| {' | '.join(row)} |" for row in cells)

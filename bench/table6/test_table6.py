@@ -110,7 +110,7 @@ def test_table6(request, benchmark, printer, pytestconfig, device, corpus, famil
     quick, dtype_name = pytestconfig.getoption("--quick"), pytestconfig.getoption("--dtype")
     size, shape = (2, grid.Shape(16, 50)) if quick else (Settings.batch_size, CORPORA[corpus])
     dtype = getattr(torch, dtype_name)
-    weight_dtype = torch.promote_types(dtype, torch.float32)  # the half types run under autocast
+    weight_dtype = torch.promote_types(dtype, torch.float32)  # The half types run under autocast.
     torch.manual_seed(0)
     if corpus == REAL_TEXT:
         documents = real_batches(request.getfixturevalue("texts"), size, shape.length)
@@ -135,7 +135,9 @@ def test_table6(request, benchmark, printer, pytestconfig, device, corpus, famil
         for name, network in list(networks(model, shape, device, sample[0])):
             network.to(weight_dtype).train(mode == "train")
             call = partial(run, network, Recipe().optimizers(network, Settings()).each() if mode == "train" else [])
-            call(batches if name.endswith("compiled") or device.type == "cuda" else [sample])  # the warm-up
+            call(
+                batches if name.endswith("compiled") or device.type == "cuda" else [sample]
+            )  # This warms the model up.
             calls[name] = partial(call, batches)
     rounds = 1 if quick else grid.ROUNDS[device.type]
     seconds, counts = benchmark.pedantic(fastest, (calls, device, rounds))

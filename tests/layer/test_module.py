@@ -5,9 +5,11 @@ import math
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
+from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_sequence
 
 from problems import assert_near, both_weightings, every_architecture, make_batch, make_layer
@@ -166,6 +168,15 @@ def test_a_misshapen_weight_is_named(architecture, name):
     weights[name] = weights[name][..., 1:]
     with pytest.raises(ValueError, match=f"{name} must have the shape"):
         functional.tae(HIDDEN, **weights, gate=architecture["gate"])
+
+
+@pytest.mark.parametrize("alter", [partial(prune.l1_unstructured, amount=0.5), parametrizations.orthogonal])
+def test_a_pruned_or_parametrized_weight_takes_effect(alter):
+    layer, hidden = TAE(4, attention_dim=4), torch.randn(2, 3, 4)
+    before, weights = layer(hidden), dict(layer.named_parameters())
+    alter(layer, "key_weight")
+    expected = functional.tae(hidden, **weights | {"key_weight": layer.key_weight})
+    assert torch.equal(layer(hidden), expected) and not torch.equal(before, expected)
 
 
 def test_the_import_loads_neither_triton_nor_the_classifiers():
