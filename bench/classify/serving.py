@@ -95,6 +95,7 @@ async def speed(port: int, model: Classifier, words: list[str]) -> None:
 async def beside_the_longest(port: int, words: list[str]) -> None:
     [text] = texts_of(words, MAX_BODY_BYTES // 4, 1)
     text = text[: int(0.99 * len(text) * MAX_BODY_BYTES / len(json.dumps(text)))]
+    await client(port, [request_for(text[: 1 << 18])])  # The first long request starts a process.
     for evidence in False, True:
         longest = asyncio.create_task(client(port, [request_for(text, evidence=evidence)]))
         small = cycle([HEALTH, request_for(" ".join(words[:10]))])
@@ -112,7 +113,7 @@ async def endure(port: int, server: psutil.Process, words: list[str], count: int
     for numbers in np.array_split(np.arange(count), 10):
         requests = (request_for(f"{texts[n % len(texts)]} word{n:x}", **options[n % 3]) for n in numbers.tolist())
         await clients(port, requests, 16)
-        memory = sum(each.memory_info().rss for each in (server, *server.children()))
+        memory = sum(each.memory_info().rss for each in (server, *server.children(recursive=True)))
         print(f"{numbers[-1] + 1:7,} requests, none failed: {memory / 1e6:.1f} MB", flush=True)
 
 

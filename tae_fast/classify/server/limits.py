@@ -8,7 +8,7 @@ from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-MAX_BODY_BYTES = 8 << 20  # This holds over a million words, which take some hundreds of megabytes to explain.
+MAX_BODY_BYTES = 8 << 20  # This is over a million words. With evidence, they may take 2 GB of memory.
 MAX_FORM_BYTES = 1 << 20  # The page is many times as large as its text, and a browser must lay it out.
 MAX_TEXTS = 1000  # A larger batch is no faster for each text.
 MAX_LABELS_PER_TEXT = 1000  # Evidence takes memory for each pair of a label and a word.

@@ -18,10 +18,11 @@ from tae_fast.classify.server.limits import BODY_SECONDS
 
 MODEL_VARIABLE = "TAE_FAST_SERVED_MODEL"  # uvicorn gives a worker no arguments, so they travel in its environment.
 # A thread that waits for the interpreter gets it after this long. A short request waits several times, so beside a
-# long one, Python's default of 5 ms would add up to tens of milliseconds.
+# slower one, Python's default of 5 ms would add up to tens of milliseconds.
 SWITCH_SECONDS = 0.0005
 UVICORN_OPTIONS: dict[str, Any] = {
     "access_log": False,  # A client may put a text in an address.
+    "http": "h11",  # The other parser, which uvicorn prefers where it is installed, has no limit on headers.
     "log_level": "warning",
     "timeout_graceful_shutdown": 2 * BODY_SECONDS,  # A client that never reads its answer is dropped in the end.
     "ws": "none",
@@ -31,7 +32,7 @@ UVICORN_OPTIONS: dict[str, Any] = {
 def _open_app(folder: str, device: str | None, backend: str) -> FastAPI:
     classifier = load(folder, device, backend).frozen()
     sys.setswitchinterval(SWITCH_SECONDS)
-    return create_app(classifier)
+    return create_app(classifier, backend)
 
 
 def worker_app() -> FastAPI:

@@ -65,6 +65,7 @@ def test_a_network_without_topics_lists_its_labels_and_refuses_evidence(submit, 
     fit(corpus.texts, corpus.labels, model="xmlcnn", embedding_dim=8, epochs=1, progress=False).save(tmp_path / "cnn")
     with serving(tmp_path / "cnn", "--device", "cpu") as server:
         shown = [each.text for each in submit(server, "rain")(".row bdi")]
-        assert shown == server.predict("rain", top_k=5).json()["answers"][0]["labels"]
+        assert shown[:5] == server.predict("rain").json()["answers"][0]["labels"]
+        assert server.predict("rain".ljust(1 << 18)).json() == server.predict("rain").json()
         refusal = server.predict("rain", evidence=True)
     assert refusal.status_code == 422 and "no topics" in refusal.json()["detail"]

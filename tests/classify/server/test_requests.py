@@ -54,7 +54,7 @@ def test_a_body_is_json_whatever_its_client_calls_it(server):
 
 
 def test_many_clients_each_get_their_own_answer(server):
-    texts = [f"{word} " * count for word in ("rain", "goal", "flight", "zq") for count in (1, 3, 50, 9000)]
+    texts = [f"{word} " * count for word in ("rain", "goal", "flight", "zq") for count in (1, 3, 50, 50_000)]
     alone = [server.predict(text, evidence=True).json() for text in texts]
     with ThreadPoolExecutor(16) as clients:
         assert list(clients.map(lambda text: server.predict(text, evidence=True).json(), texts * 4)) == alone * 4

@@ -1,10 +1,13 @@
 """A server's life: starting, failing to start, staying responsive, keeping texts out of its log, and ending."""
 
 import json
+import select
+import shutil
 import signal
 import socket
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -12,11 +15,12 @@ import pytest
 
 from classify.paths import STORED
 from classify.server.serving import PATIENCE, answer_on, serving
-from tae_fast.classify.server.app import LONG_BODY_BYTES, SHORT_THREADS
+from tae_fast.classify.server.app import LONG_BODY_BYTES, THREADS
 
 pytestmark = pytest.mark.xdist_group("server")
 
 BODY = b'{"texts": ["rain"]}'
+LONG_TEXT = "rain and fog " * (LONG_BODY_BYTES // 10)
 # A text that starts with "wait PATH" creates PATH and computes until it is removed. One with "fail" raises an error.
 OBLIGING_MODEL = """
 import pathlib
@@ -42,43 +46,70 @@ def wait_for(condition):
         time.sleep(0.01)
 
 
-def ask_to_wait(server, flag):
-    body = json.dumps({"texts": [f"wait {flag}".ljust(LONG_BODY_BYTES)]}).encode()
+def send(server, text):
+    body = json.dumps({"texts": [text]}).encode()
     return server.begin(f"Content-Length: {len(body)}", body)
 
 
-def test_long_requests_hold_up_neither_short_ones_nor_the_health_check(folder, tmp_path):
-    flags = [tmp_path / str(number) for number in range(SHORT_THREADS + 2)]
+def second_process(server):
+    assert server.predict(LONG_TEXT).status_code == 200
+    [child] = psutil.Process(server.process.pid).children()
+    return child
+
+
+@contextmanager
+def paused(process):
+    """A long request then lasts for as long as the test needs."""
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def test_slow_requests_hold_up_neither_short_ones_nor_the_health_check(folder, tmp_path):
     with serving(folder, before=OBLIGING_MODEL) as server:
-        waiting = [ask_to_wait(server, flags[0])]
-        try:
-            wait_for(flags[0].exists)
-            waiting += [ask_to_wait(server, flag) for flag in flags[1:]]
+        with paused(second_process(server)):
+            waiting = [send(server, LONG_TEXT) for _ in range(THREADS + 1)]
+            waiting.append(send(server, f"wait {(flag := tmp_path / 'flag')}"))
+            wait_for(flag.exists)
             for _ in range(3):
                 assert server.client.get("/health").json() == {"status": "ok"}
                 assert server.predict("rain").json()["answers"][0]["labels"][0] == "weather"
-        finally:
-            for flag in flags[: len(waiting)]:
-                wait_for(flag.exists)
-                flag.unlink()
+            flag.unlink()
+            assert not select.select(waiting[:-1], [], [], 0)[0]
         assert {answer_on(each)[0] for each in waiting} == {200}
 
 
+def test_long_requests_get_the_same_model_even_if_its_folder_is_gone_or_their_process_is_killed(folder, tmp_path):
+    with serving(copy := shutil.copytree(folder, tmp_path / "model")) as server:
+        shutil.rmtree(copy)
+        expected = server.predict("rain", evidence=True).json()
+        (child := second_process(server)).suspend()
+        doomed = send(server, LONG_TEXT)
+        assert server.predict("rain").status_code == 200
+        child.kill()
+        assert answer_on(doomed)[0] in (200, 500)  # It succeeds only if it had not yet been handed on.
+        assert server.predict("rain".ljust(LONG_BODY_BYTES), evidence=True).json() == expected
+        assert "top_k" in server.predict(LONG_TEXT, top_k=0).json()["detail"]
+
+
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_finishes_the_requests_in_flight_and_takes_no_more(folder, tmp_path, ending):
+def test_a_signal_finishes_the_requests_in_flight_and_takes_no_more(folder, ending):
     def closed():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", server.port)) != 0
 
-    with serving(folder, before=OBLIGING_MODEL) as server:
-        uploading = server.begin(f"Content-Length: {len(BODY)}", BODY[:5])
-        computing = ask_to_wait(server, flag := tmp_path / "flag")
-        wait_for(flag.exists)
-        server.process.send_signal(ending)
-        wait_for(closed)
-        flag.unlink()
+    with serving(folder) as server:
+        with paused(child := second_process(server)):
+            uploading, computing = server.begin(f"Content-Length: {len(BODY)}", BODY[:5]), send(server, LONG_TEXT)
+            assert server.predict("rain").status_code == 200  # By now the server has seen the other two.
+            server.process.send_signal(ending)
+            child.terminate()  # systemd signals every process of a service.
+            wait_for(closed)
         uploading.sendall(BODY[5:])
         assert answer_on(uploading)[0] == answer_on(computing)[0] == 200
+        # The log ends only once both processes have.
         assert (server.process.stdout.read(), server.process.wait(PATIENCE)) == ("", 0)
 
 
@@ -89,6 +120,7 @@ def test_workers_answer_are_replaced_and_end_with_the_server(folder, server):
     with serving(folder, "--workers", "2") as several:
         parent = psutil.Process(several.process.pid)
         assert several.predict("rain").json() == server.predict("rain").json()
+        assert several.predict(LONG_TEXT).json() == server.predict(LONG_TEXT).json()
         first, second = workers()
         first.kill()
         wait_for(lambda: not first.is_running())
@@ -133,7 +165,8 @@ def test_serving_imports_no_torch(folder, version):
     with serving(folder if version == 4 else STORED / f"version-{version}", before=report) as server:
         assert server.predict("rain and snow", evidence=True).json()["answers"][0]["evidence"][0]
         assert "Topic 1" in server.client.post("/", data={"text": "rain"}).text
-        assert server.stop() == "False\n"
+        assert "libtorch" not in str(second_process(server).memory_maps())
+        assert server.stop().splitlines()[-1] == "False"
 
 
 @pytest.mark.skipif(not Path("/proc/net/tcp").exists(), reason="other systems list sockets only for root")
