@@ -16,6 +16,7 @@
 #endif
 
 #include "../named.h"
+#include "dispatch.h"
 #include "layout.h"
 
 namespace py = pybind11;
@@ -23,28 +24,7 @@ namespace py = pybind11;
 namespace tae {
 namespace {
 
-// What this processor can run, from the slowest to the fastest.
-std::vector<std::pair<std::string, const Kernels*>> runnable() {
-#if defined(__x86_64__)
-  std::vector<std::pair<std::string, const Kernels*>> found{{"baseline", &baseline::kernels}};
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &avx2::kernels);
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl"))
-    found.emplace_back("avx512", &avx512::kernels);
-  return found;
-#elif defined(__aarch64__)
-  return {{"neon", &neon::kernels}};
-#else
-  return {{"baseline", &baseline::kernels}};
-#endif
-}
-
-const Kernels& kernels_for(const std::string& name) {
-  static const auto tables = runnable();
-  for (const auto& [known, kernels] : tables)
-    if (known == name) return *kernels;
-  throw py::value_error("this processor cannot run the instruction set " + name);
-}
+const auto runnable = TAE_RUNNABLE(kernels);
 
 bool multiplies_bfloat16() {
 #if defined(__x86_64__) && (defined(__clang__) || __GNUC__ >= 11)
@@ -252,11 +232,7 @@ void bind_classifier(py::module_ module);  // in classify/
 PYBIND11_MODULE(_cpu, module) {
   bind_classifier(module.def_submodule("classify"));
   export_dtypes(module);
-  module.def("instruction_sets", [] {
-    std::vector<std::string> names;
-    for (const auto& table : runnable()) names.push_back(table.first);
-    return names;
-  });
+  module.def("instruction_sets", [] { return runnable.names(); });
   module.def("multiplies_bfloat16", multiplies_bfloat16);
   module.def("has_amx", has_amx);
   module.def("integers_are_faster", integers_are_faster);
@@ -267,7 +243,7 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<Work>(module, "Batch", py::module_local())
       .def(py::init([](const std::string& instruction_set, const py::kwargs& keywords) {
         const auto [sizes, tokens] = parse<Batch, Tokens>(keywords);
-        return new Work(kernels_for(instruction_set), sizes, tokens);
+        return new Work(runnable[instruction_set], sizes, tokens);
       }))
       .def_property_readonly("slots", [](const Work& work) { return work.valid ? work.batch.slots : -1; })
       .def_property_readonly("tokens", [](const Work& work) { return work.batch.tokens; })

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "../../named.h"
+#include "../dispatch.h"
 #include "kernels.h"
 
 namespace py = pybind11;
@@ -13,18 +14,9 @@ namespace py = pybind11;
 namespace tae {
 namespace {
 
-const ClassifierKernels& kernels_for([[maybe_unused]] const std::string& instruction_set) {
-#if defined(__x86_64__)
-  if (instruction_set == "avx512") return avx512::classifier_kernels;
-  if (instruction_set == "avx2") return avx2::classifier_kernels;
-#endif
-#if defined(__aarch64__)
-  return neon::classifier_kernels;
-#else
-  return baseline::classifier_kernels;
-#endif
-}
+const auto runnable = TAE_RUNNABLE(classifier_kernels);
 
+// The terms of a `RowUpdate` as Python gives them: three arrays, not yet sorted.
 struct Terms {
   const std::int64_t *rows, *sources;
   const float* weights;
@@ -56,7 +48,7 @@ void dropout(const std::string& instruction_set, const py::kwargs& keywords) {
   Dropout call;
   FIELD(source), FIELD(target), FIELD(count), FIELD(rate), FIELD(seed), FIELD(threads), named.finish();
   const py::gil_scoped_release unlocked;
-  kernels_for(instruction_set).dropout(call);
+  runnable[instruction_set].dropout(call);
 }
 
 void update_rows(const std::string& instruction_set, const py::kwargs& keywords) {
@@ -70,7 +62,7 @@ void update_rows(const std::string& instruction_set, const py::kwargs& keywords)
   for (Index i = 0; i <= call.count; ++i)
     if (i == 0 || i == call.count || terms[i].row != terms[i - 1].row) starts.push_back(i);
   call.terms = terms.data(), call.starts = starts.data(), call.distinct = starts.size() - 1;
-  kernels_for(instruction_set).update_rows(call);
+  runnable[instruction_set].update_rows(call);
 }
 
 #undef FIELD

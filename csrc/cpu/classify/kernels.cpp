@@ -38,7 +38,8 @@ void prefetch_row(const float* row, Index width) {
 }
 
 void update_rows(const RowUpdate& call) {
-  constexpr Index held = 8, ahead = 2;  // vectors summed in registers at once; rows fetched before their turn
+  constexpr Index held = 8;   // This many vectors of a row are summed in registers at once.
+  constexpr Index ahead = 2;  // A row is fetched this many turns before it is used.
   const Index width = call.width, vectors = ceil_div(width, step);
   const Scratch<float> scratch(call.threads, ceil_div(vectors, held) * held);
   parallel_runs(call.threads, call.distinct, [&](Index begin, Index end, int thread) {

@@ -1,4 +1,5 @@
-// What the text classifier's bindings and kernels share. The rules of ../kernels.h hold here too. Matrices are float32.
+// The arguments of the two kernels that speed up the classifier's training. Matrices are float32. The rules at the head
+// of ../kernels.h hold here too.
 #pragma once
 
 #include "../kernels.h"

@@ -1,21 +1,6 @@
-# kernels.cpp is compiled once for each instruction set, and bindings.cpp picks one at run time.
+include(../instruction_sets.cmake)
 find_package(Threads REQUIRED)
+
 pybind11_add_module(_scoring NO_EXTRAS bindings.cpp)
 target_link_libraries(_scoring PRIVATE Threads::Threads)
-
-function(add_kernels name)
-  add_library(${name} OBJECT kernels.cpp)
-  target_compile_definitions(${name} PRIVATE TAE_INSTRUCTION_SET=${name})
-  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN})
-  target_link_libraries(_scoring PRIVATE ${name})
-endfunction()
-
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_kernels(baseline)
-  add_kernels(avx2 -mavx2 -mfma)
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(neon)
-else()
-  add_kernels(baseline)
-endif()
+add_kernels(_scoring SOURCES kernels.cpp)

@@ -10,7 +10,7 @@
 #include <future>
 
 #include "../../named.h"
-#include "../processor.h"
+#include "../dispatch.h"
 #include "search.h"
 #include "words.h"
 
@@ -22,25 +22,7 @@ namespace {
 constexpr Index texts_at_once = 4;      // This many texts share one pass over the rounded head.
 constexpr Index texts_per_thread = 16;  // Fewer texts would not repay starting a thread.
 
-// What this processor can run, from the slowest to the fastest.
-std::vector<std::pair<std::string, const ScoringKernels*>> runnable() {
-#if defined(__x86_64__)
-  std::vector<std::pair<std::string, const ScoringKernels*>> found{{"baseline", &baseline::scoring_kernels}};
-  if (has_avx2()) found.emplace_back("avx2", &avx2::scoring_kernels);
-  if (has_avx512()) found.emplace_back("avx512", &avx512::scoring_kernels);
-  return found;
-#elif defined(__aarch64__)
-  return {{"neon", &neon::scoring_kernels}};
-#else
-  return {{"baseline", &baseline::scoring_kernels}};
-#endif
-}
-
-const ScoringKernels& kernels_for(const std::string& name) {
-  for (const auto& [known, kernels] : runnable())
-    if (known == name) return *kernels;
-  throw py::value_error("this processor cannot run the instruction set " + name);
-}
+const auto runnable = TAE_RUNNABLE(scoring_kernels);
 
 // The views point into the strings, so the caller must leave the list alone during the call.
 Text view_of(const py::list& words) {
@@ -209,17 +191,13 @@ Model* make_model(const std::string& instruction_set, const py::list& words, con
 #undef FIELD
   named.finish();
   call.embedding = table_of(embedding), call.head = table_of(head);
-  return new Model(kernels_for(instruction_set), call, call, view_of(words), view_of(ngrams));
+  return new Model(runnable[instruction_set], call, call, view_of(words), view_of(ngrams));
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_scoring, module) {
-  module.def("instruction_sets", [] {
-    std::vector<std::string> names;
-    for (const auto& table : runnable()) names.push_back(table.first);
-    return names;
-  });
+  module.def("instruction_sets", [] { return runnable.names(); });
   py::class_<Model>(module, "Model", py::module_local())
       .def(py::init(&make_model))
       .def("prepare", &Model::prepare, py::call_guard<py::gil_scoped_release>())

@@ -1,0 +1,26 @@
+# add_kernels(MODULE SOURCES file... [LIBRARIES library...]) compiles the sources into the module once for each
+# instruction set, each time in a namespace of that name. dispatch.h picks one at run time.
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "the CPU kernels use the vector extensions of GCC and Clang")
+endif()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(instruction_sets baseline avx2 avx512)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(instruction_sets neon)
+else()
+  set(instruction_sets baseline)
+endif()
+
+function(add_kernels module)
+  cmake_parse_arguments(PARSE_ARGV 1 given "" "" "SOURCES;LIBRARIES")
+  foreach(name IN LISTS instruction_sets)
+    add_library(${name} OBJECT ${given_SOURCES})
+    target_compile_definitions(${name} PRIVATE TAE_INSTRUCTION_SET=${name})
+    target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${${name}_flags})
+    target_link_libraries(${name} PUBLIC ${given_LIBRARIES})
+    target_link_libraries(${module} PRIVATE ${name})
+  endforeach()
+endfunction()
