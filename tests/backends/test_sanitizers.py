@@ -37,7 +37,11 @@ def preload(sanitizers):
 
 
 def watch(sanitizers, module, *targets, threads=1):
-    """The exit status and the output of the workload."""
+    """The exit status and the output of the layer's workload."""
+    return python_under(sanitizers, "-m", "emulated_cuda.workload", *targets, "--module", module, threads=threads)
+
+
+def python_under(sanitizers, *arguments, threads=1):
     environment = os.environ | {
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
         "TSAN_OPTIONS": "halt_on_error=1",
@@ -50,15 +54,8 @@ def watch(sanitizers, module, *targets, threads=1):
     fixed_layout = ["setarch", platform.machine(), "-R"]
     if not shutil.which("setarch") or subprocess.run([*fixed_layout, "true"], capture_output=True).returncode:
         fixed_layout = []
-    command = [
-        *fixed_layout,
-        "env",
-        f"LD_PRELOAD={preload(sanitizers)}",
-        sys.executable,
-        "-m",
-        "emulated_cuda.workload",
-    ]
-    child = subprocess.run([*command, *targets, "--module", module], capture_output=True, text=True, env=environment)
+    command = [*fixed_layout, "env", f"LD_PRELOAD={preload(sanitizers)}", sys.executable, *arguments]
+    child = subprocess.run(command, capture_output=True, text=True, env=environment)
     return child.returncode, child.stdout + child.stderr
 
 
@@ -151,12 +148,13 @@ def test_a_fault_is_caught(tmp_path, fault):
     assert report in ("same barrier", "tensor cores is misaligned") or name in output, output  # the emulator's own
 
 
-def test_the_cpu_kernels_are_clean(tmp_path):
-    preload(MEMORY)
+def build_for_cpu(name, sanitizers, tmp_path):
+    preload(sanitizers)
     tools = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
     configure = [
-        *("cmake", "-S", ROOT, "-B", tmp_path, "-G", "Ninja", "-DTAE_MODULE=_cpu", f"-DCMAKE_CXX_COMPILER={COMPILER}"),
-        f"-DCMAKE_CXX_FLAGS=-fsanitize={MEMORY} -fno-sanitize-recover=all",
+        *("cmake", "-S", ROOT, "-B", tmp_path, "-G", "Ninja", f"-DTAE_MODULE={name}"),
+        f"-DCMAKE_CXX_COMPILER={COMPILER}",
+        f"-DCMAKE_CXX_FLAGS=-fsanitize={sanitizers} -fno-sanitize-recover=all",
         "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -g1",
         f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={tmp_path}",
         f"-DPython_EXECUTABLE={sys.executable}",
@@ -164,6 +162,26 @@ def test_the_cpu_kernels_are_clean(tmp_path):
     ]
     for command in configure, ["cmake", "--build", tmp_path, "-j", str(os.cpu_count())]:
         subprocess.run(command, check=True, env=os.environ | tools)
+    return next(tmp_path.glob(f"{name}*.so"))
+
+
+def test_the_cpu_kernels_are_clean(tmp_path):
     variants = [f"cpu-{name}" for name in cpu.instruction_sets()]
-    status, output = watch(MEMORY, next(tmp_path.glob("_cpu*.so")), *variants, threads=2)
+    status, output = watch(MEMORY, build_for_cpu("_cpu", MEMORY, tmp_path), *variants, threads=2)
     assert status == 0 and output.count("steps done") == len(variants), output
+
+
+SCORING_TESTS = """import sys, pytest, tae_fast
+tae_fast.__path__.insert(0, sys.argv[1])
+from tae_fast import _scoring
+assert _scoring.__file__.startswith(sys.argv[1])
+sys.exit(pytest.main(["-q", "--capture=sys", *sys.argv[2:]]))
+"""
+
+
+@pytest.mark.parametrize("sanitizers, chosen", [(MEMORY, "not numpy"), (THREADS, "other_threads")])
+def test_the_scoring_module_is_clean(tmp_path, sanitizers, chosen):
+    build_for_cpu("_scoring", sanitizers, tmp_path)
+    tests = ROOT / "tests/classify/scoring"
+    status, output = python_under(sanitizers, "-c", SCORING_TESTS, tmp_path, tests, "-k", chosen)
+    assert status == 0 and " passed" in output, output
