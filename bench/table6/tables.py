@@ -44,7 +44,7 @@ CLAIMS = [
 
 
 def _verdict(quantity: str, pairs: list[tuple[float | None, float | None]], allowed: float = 1.0) -> str:
-    """Judges the claim that in each pair the first figure is less than `allowed` times the second, by the worst pair."""
+    """Whether in each pair the first figure is less than `allowed` times the second. The worst pair decides."""
     ratios = [lesser / greater for lesser, greater in pairs if lesser and greater]
     if len(ratios) < len(pairs):
         return "not run"
