@@ -24,7 +24,8 @@ from tae_fast.classify import Classifier, load
 from tae_fast.classify.data.corpus import read_corpus
 from tae_fast.classify.server.limits import MAX_BODY_BYTES
 
-LENGTHS = {10: 2000, 200: 2000, 5000: 200}  # For each length of a text in words, how many requests are timed.
+# For each length of a text in words, how many requests are timed. The last length goes to the second process.
+LENGTHS = {10: 2000, 200: 2000, 5000: 200, 50_000: 40}
 ROUNDS = 10  # The server and the direct call take turns, so that a noisy machine slows both alike.
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
@@ -71,11 +72,11 @@ def texts_of(words: list[str], length: int, count: int) -> list[str]:
 
 
 async def speed(port: int, model: Classifier, words: list[str]) -> None:
-    print("words  direct ms  1 client ms  added ms   /s | 16 clients ms    p99     /s")
+    print(" words  direct ms  1 client ms  added ms   /s | 16 clients ms    p99     /s")
     for length, count in LENGTHS.items():
         texts = texts_of(words, length, count)
         requests, direct, alone = list(map(request_for, texts)), [], []
-        await clients(port, requests[:200], 16)  # A worker may still be starting.
+        await clients(port, requests[: count // 4], 16)  # A process may still be starting.
         for turn in range(ROUNDS):
             for text in texts[turn::ROUNDS]:
                 began = perf_counter()
@@ -87,7 +88,7 @@ async def speed(port: int, model: Classifier, words: list[str]) -> None:
         rate = count / (perf_counter() - began)
         own, one, many = (1e3 * np.median(each) for each in (direct, alone, together))
         print(
-            f"{length:5}{own:11.2f}{one:13.2f}{one - own:10.2f}{count / sum(alone):6.0f} |"
+            f"{length:6}{own:11.2f}{one:13.2f}{one - own:10.2f}{count / sum(alone):6.0f} |"
             f"{many:13.1f}{1e3 * np.percentile(together, 99):7.1f}{rate:7.0f}"
         )
 
