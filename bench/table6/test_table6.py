@@ -18,7 +18,7 @@ from tae_fast.classify.data.documents import Documents
 from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import FIRST_WORD, Spellings
 from tae_fast.classify.networks.batch import Batch
-from tae_fast.classify.networks.head import Targets
+from tae_fast.classify.networks.losses import Targets
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.training.loop import SORTED_AT_ONCE
 from tae_fast.classify.training.recipes import Recipe
@@ -121,14 +121,14 @@ def test_table6(request, benchmark, printer, pytestconfig, device, corpus, famil
 
     def run(network, optimizers, batches):
         for batch, targets in batches:
-            with torch.autocast(device.type, dtype, enabled=dtype != weight_dtype):
+            with torch.autocast(device.type, dtype, enabled=dtype != weight_dtype), network.sparse_gradients() as rows:
                 if mode == "test":
                     network.top(batch, 5)
                     continue
                 loss = network.loss(batch, targets, 1 / (size * shape.labels))
             loss.backward()
             for optimizer in optimizers:
-                optimizer.step()
+                optimizer.step(rows)
 
     calls = {}
     for model in grid.FAMILIES[family]:

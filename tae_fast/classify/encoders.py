@@ -12,6 +12,7 @@ import torch
 from tae_fast.classify.data.pieces import Pieces
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.errors import InputError, SettingError, is_out_of_memory
+from tae_fast.classify.networks import randomness
 from tae_fast.classify.networks.catalog import keywords_of
 from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.networks.pretrained import PretrainedTAE
@@ -47,7 +48,7 @@ def _library() -> Iterator[Any]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with randomness.using(torch.Generator()), randomness.redirected():  # It draws weights that it then replaces.
             yield transformers
     finally:
         logging.set_verbosity(verbosity)

@@ -8,7 +8,7 @@ from typing import Any
 from tae_fast.classify.options import AMOUNT, COUNT, FRACTION, NAME, POSITIVE, SWITCH, WHOLE, Range, one_of
 from tae_fast.switches import GATES
 
-MODELS = {  # the paper's names, by those on the command line
+MODELS = {  # These are the paper's names, by their names on the command line.
     "vanilla": "Vanilla-TAE",
     "tae-xmlcnn": "TAE-XMLCNN",
     "tae-bilstm": "TAE-BiLSTM",
@@ -24,15 +24,15 @@ RULES = one_of("standard", "pairs", "spaces", stored=_OLD_RULES)
 
 
 def _setting(default: Any, allowed: Range, meaning: str | None = None) -> Any:
-    """One with a `meaning` is an option. Only a recipe sets the others."""
+    """A setting with a `meaning`, its help text, is an option for users. Only a recipe sets the others."""
     return field(default=default, metadata={"range": allowed, "help": meaning})
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Stored in a model folder under these names, so a new field needs a default that keeps the old behaviour.
+    """A model folder stores these under the fields' names, so a new field needs an entry in `storage.migrations`.
 
-    A new run's defaults are not these: its recipe chooses them.
+    The defaults here are the behaviour of the oldest models. A new run's recipe chooses its own.
     """
 
     recipe: str = _setting("paper", one_of(*RECIPES), "the set of defaults (default: fast)")
@@ -47,7 +47,7 @@ class Settings:
     words: str = _setting(
         "standard", RULES, "pairs adds pairs of Chinese or Japanese characters; spaces: already split"
     )
-    max_length: int | None = _setting(500, COUNT, "the words read from the start of a text")  # None reads all
+    max_length: int | None = _setting(500, COUNT, "the words read from the start of a text")  # None reads all.
     vocabulary_size: int = _setting(40_000, COUNT, "the number of frequent words kept")
     letter_runs: int = _setting(0, WHOLE, "the number of frequent character 4-grams kept, which spell unseen words")
     epochs: int = _setting(10, COUNT, "the passes over the data, counting those before a --resume")
@@ -63,21 +63,34 @@ class Settings:
     freeze_encoder: bool = _setting(False, SWITCH, "leave the encoder as it is")
     encoder_learning_rate: float = _setting(5e-5, POSITIVE, "Adam's step size for the encoder (default: 5e-5)")
 
-    # With a mask for each distinct word; in Vanilla-TAE it replaces that for each token.
+    # This dropout on the word vectors has one mask for each distinct word. In Vanilla-TAE it replaces the paper's.
     word_dropout: float = _setting(0.0, FRACTION)
-    word_decay: float = _setting(0.0, AMOUNT)  # the L2 penalty on learned word vectors, beside a whole epoch's loss
-    feature_dropout: float | None = _setting(None, FRACTION)  # before a TAE model's head; None is the paper's rate
-    damp_repeats: bool = _setting(False, SWITCH)  # a document is a bag of its distinct words
-    word_prior: bool = _setting(False, SWITCH)  # in a bag, a word's weight is learned from its traits
-    leading_words: int = _setting(0, WHOLE)  # in a bag without that: how many words count once more
-    own_outputs: bool = _setting(False, SWITCH)  # of AttentionXML
-    normalize: bool = _setting(False, SWITCH)  # the features
-    gradient_floor: float = _setting(0.0, FRACTION)  # of `LabelHead.loss`
-    prior_for_unknown: bool = _setting(False, SWITCH)  # a text with no known word gets the labels' frequencies
-    snapshots: int = _setting(4, COUNT)  # in an epoch: how often the average moves and the word vectors decay
-    final_passes: int = _setting(0, WHOLE)  # over the held-out documents, once they have served for validation
+    # This dropout comes before a TAE model's head. None stands for the paper's rate.
+    feature_dropout: float | None = _setting(None, FRACTION)
+    # The L2 penalty on learned word vectors has this weight beside the summed loss of one epoch.
+    word_decay: float = _setting(0.0, AMOUNT)
+    # A document is read as a bag of its distinct words, in which a repeated word counts less than in proportion.
+    damp_repeats: bool = _setting(False, SWITCH)
+    # In a bag, a word's weight is learned from its count, its inverse document frequency and its first place.
+    word_prior: bool = _setting(False, SWITCH)
+    # In a bag without a word prior, as in models of version 2, this many first words count one time more.
+    leading_words: int = _setting(0, WHOLE)
+    # AttentionXML has an output vector for each label, not one for all.
+    own_outputs: bool = _setting(False, SWITCH)
+    # The features are scaled and centred before the head.
+    normalize: bool = _setting(False, SWITCH)
+    # On a CPU, the gradients of the logits that are smaller than this are sampled.
+    gradient_floor: float = _setting(0.0, FRACTION)
+    # A text with no known word gets the labels' frequencies, and one with few known words gets lower scores.
+    prior_for_unknown: bool = _setting(False, SWITCH)
+    # Copies of a text stay on one side of the validation split. Runs of older versions split by rows.
+    copies_together: bool = _setting(False, SWITCH)
+    # The held-out documents are learned in this many passes, once they have served for validation.
+    final_passes: int = _setting(0, WHOLE)
+    # A curve that is fitted on the validation documents turns the logits into scores.
     calibrate: bool = _setting(False, SWITCH)
-    half_tables: bool = _setting(False, SWITCH)  # the word vectors and the label head are rounded to float16
+    # The word vectors and the label head are rounded to float16.
+    half_tables: bool = _setting(False, SWITCH)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Settings":
@@ -105,7 +118,7 @@ OPTIONS = {name: declared for name, declared in _FIELDS.items() if declared["hel
 
 
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are given. None stands for one that is left out."""
+    """The options in `given`, each checked against its range. None stands for one that is left out."""
     for name in given:
         if name not in OPTIONS:
             raise TypeError(f"{name!r} is not an option; the settings are {', '.join(OPTIONS)}")

@@ -53,12 +53,15 @@ def on_claimed_device():
 
     claimed_device.register()
     results, update, in_steps = {}, Trainer.update, []
-    pretrained.REMEMBERED_BYTES = 4000  # some of the texts
+    pretrained.MAX_CACHE_BYTES = 4000  # some of the texts
     native.instruction_set = lambda: None  # so that the CPU draws torch's masks for dropout too
+    devices.seed = lambda value, device: torch.manual_seed(value)  # The stand-in draws from the global generator.
+    devices.COPY_IN_BACKGROUND.add(claimed_device.NAME)
+    torch.Tensor.pin_memory = torch.Tensor.clone
 
-    def watched(trainer, chosen):
+    def watched(trainer, *arguments):
         before = len(device.waits)
-        loss = update(trainer, chosen)
+        loss = update(trainer, *arguments)
         in_steps.extend(device.waits[before:])
         return loss
 
@@ -109,8 +112,16 @@ def test_seeding_one_gpu_leaves_the_others_alone(monkeypatch):
     generators = [torch.Generator().manual_seed(1) for _ in range(3)]
     monkeypatch.setattr(torch.cuda, "default_generators", generators)
     monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: pytest.fail("every GPU was seeded"))
-    devices.seed(7, torch.device("cuda", 1))
-    assert [each.initial_seed() for each in (torch.default_generator, *generators)] == [7, 1, 7, 1]
+    own = devices.seed(7, torch.device("cuda", 1))
+    assert [each.initial_seed() for each in (own, *generators)] == [7, 1, 7, 1]
+
+
+@pytest.mark.parametrize("name, in_background", [("cuda", True), ("mps", False), ("xpu", False)])
+def test_only_a_copy_from_pinned_memory_to_cuda_is_left_unfinished(name, in_background, monkeypatch):
+    source, pinned = torch.ones(2), torch.ones(2)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: pinned)
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, device, non_blocking=False: (self is pinned, non_blocking))
+    assert devices.to_device(source, torch.device(name)) == (in_background, in_background)
 
 
 @pytest.mark.parametrize("model, recipe", [*((model, "fast") for model in MODELS), ("vanilla", "paper")])

@@ -85,7 +85,7 @@ def one_batch(model, texts):
 
 
 def our_states(model, texts):
-    [(states, layout)] = model.scorer.network.calls(one_batch(model, texts))
+    [(states, layout)] = model.scorer.network.encoder_inputs(one_batch(model, texts))
     return states[layout["mask"]]
 
 
@@ -235,7 +235,7 @@ def test_the_topic_head_reads_the_librarys_states(encoder):
 
 
 def test_a_frozen_encoder_encodes_each_text_once_within_its_limit(encoder, monkeypatch):
-    encoded, sizes, forward, add = [], [], pretrained.Encoder.forward, pretrained.Memory.add
+    encoded, sizes, forward, add = [], [], pretrained.Encoder.forward, pretrained.StateCache.add
 
     def counted(self, vectors, real):
         encoded.append(len(real))
@@ -247,15 +247,15 @@ def test_a_frozen_encoder_encodes_each_text_once_within_its_limit(encoder, monke
         return added
 
     monkeypatch.setattr(pretrained.Encoder, "forward", counted)
-    monkeypatch.setattr(pretrained.Memory, "add", measured)
+    monkeypatch.setattr(pretrained.StateCache, "add", measured)
     counts, scores = [], []
     for limit in 1 << 30, 40_000, 0:
-        monkeypatch.setattr(pretrained, "REMEMBERED_BYTES", limit)
+        monkeypatch.setattr(pretrained, "MAX_CACHE_BYTES", limit)
         encoded.clear(), sizes.clear()
         model = fit(
             CORPUS.texts, CORPUS.labels, encoder=encoder, freeze_encoder=True, epochs=2, batch_size=16, progress=False
         )
-        assert max(sizes) <= limit and model.scorer.network.memory is None
+        assert max(sizes) <= limit and not model.scorer.network.cache
         counts.append(sum(encoded))
         scores.append(model.predict_proba(TEXTS))
     assert len(CORPUS.texts) == counts[0] < counts[1] < counts[2]

@@ -11,7 +11,7 @@ from tae_fast.backends import cpu
 from tae_fast.classify import native
 from tae_fast.classify.networks.batch import Batch, word_vectors
 from tae_fast.classify.networks.dropout import Dropout
-from tae_fast.classify.networks.rows import RowGradient, deliver
+from tae_fast.classify.networks.rows import RowGradient
 from tae_fast.classify.training.optimizers import RowAdagrad
 from targets import INSTRUCTION_SETS
 
@@ -81,7 +81,6 @@ def test_rows_are_summed_and_updated(width, terms):
     assert_close(gradient.dense(count), sums, rtol=1e-4, atol=1e-4)
     optimizer = RowAdagrad(table := torch.ones(count, width), 0.5, 0.1)
     optimizer.squares.fill_(2)
-    deliver(table, gradient)
-    optimizer.step()
+    optimizer.step({table: gradient})
     assert_close(optimizer.squares, squares := 2 + sums.square().mean(1), rtol=1e-4, atol=1e-4)
     assert_close(table, 1 - 0.5 * sums / (squares.sqrt() + 0.1)[:, None])

@@ -58,9 +58,9 @@ class Corpus:
 
     def without_blanks(self) -> "Corpus":
         """A document with neither text nor labels is an empty row, which only some formats can hold."""
-        return self._select([index for index, text in enumerate(self.texts) if text or self.labels[index]])
+        return self.select([index for index, text in enumerate(self.texts) if text or self.labels[index]])
 
-    def _select(self, indices: Sequence[int]) -> "Corpus":
+    def select(self, indices: Sequence[int]) -> "Corpus":
         return replace(self, texts=[self.texts[at] for at in indices], labels=[self.labels[at] for at in indices])
 
     def remarks(self, kind: str) -> list[str]:
@@ -187,7 +187,7 @@ def _merge_rows(corpus: Corpus, ids: Iterable[Any]) -> Corpus:
     if not dropped:
         return corpus
     kept = [index for index in range(len(labels)) if index not in dropped]
-    return replace(corpus, labels=labels, unmerged=corpus)._select(kept)
+    return replace(corpus, labels=labels, unmerged=corpus).select(kept)
 
 
 def _concatenate(sources: Sequence[Source], layout: Layout, known: Collection[str]) -> Corpus:

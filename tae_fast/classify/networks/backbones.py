@@ -1,7 +1,7 @@
 """What lies between the word vectors and the pooling, shared by each TAE model and its baseline.
 
-Each takes vectors, [B, L, E], and `real`, [B, L], with the padding on the right. A real token's state does not depend
-on the padding; a padding token's state is finite and means nothing.
+Each takes vectors, [B, L, E], and `real`, [B, L], which is False for the padding on the right. A real token's state
+does not depend on the padding; a padding token's state is finite and means nothing.
 """
 
 from typing import Any
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, pad
 
+from tae_fast.classify.networks import randomness
 from tae_fast.classify.networks.dropout import Dropout
 
-PADDING = 0  # the token that fills a batch's short documents
+PADDING = 0  # This token fills up a batch's shorter documents.
 
 
 def visible(real: Tensor) -> Tensor:
@@ -21,7 +22,7 @@ def visible(real: Tensor) -> Tensor:
 
 
 class Convolutions(nn.Module):
-    """For each window, the state of the words that start at each token: three of [B, L, 128]."""
+    """XML-CNN's three convolutions. Each gives [B, L, 128]: a state for the window that starts at each token."""
 
     windows = 2, 4, 8
     width = 128
@@ -32,7 +33,7 @@ class Convolutions(nn.Module):
 
     def forward(self, vectors: Tensor, real: Tensor) -> list[Tensor]:
         # Seen as an image with channels last, [B, E, 1, L], the vectors need no permuting, and nor do the states.
-        signal = pad(vectors * real[:, :, None], (0, 0, 0, max(self.windows) - 1))  # zeros follow the last word
+        signal = pad(vectors * real[:, :, None], (0, 0, 0, max(self.windows) - 1))  # Zeros follow the last word.
         image = signal[:, None].permute(0, 3, 1, 2)
         filters: Any = self.filters
         maps = (conv2d(image, each.weight[:, :, None], each.bias) for each in filters)
@@ -40,7 +41,10 @@ class Convolutions(nn.Module):
 
 
 class BiLSTM(nn.Module):
-    """[B, L, 512]. It turns each document round within its own length, since packed sequences miss oneDNN."""
+    """A bidirectional LSTM, which gives [B, L, 512].
+
+    It is two LSTMs, of which one reads each document reversed. torch's own way, packed sequences, is slow on a CPU.
+    """
 
     width = 512
 
@@ -53,20 +57,20 @@ class BiLSTM(nn.Module):
 
     def forward(self, vectors: Tensor, real: Tensor) -> Tensor:
         places = torch.arange(real.shape[1], device=real.device)
-        mirrored = torch.where(real, real.sum(1, keepdim=True) - 1 - places, places)  # [B, L], its own inverse
+        mirrored = torch.where(real, real.sum(1, keepdim=True) - 1 - places, places)  # [B, L]
 
-        def turn(states: Tensor) -> Tensor:
+        def reverse(states: Tensor) -> Tensor:
             return states.gather(1, mirrored[:, :, None].expand_as(states))
 
         vectors = self.before(vectors)
         # Under autocast, cuDNN would take float16, whose gradients underflow, and oneDNN fails without AVX-512.
         with torch.autocast(vectors.device.type, enabled=False):
             vectors = vectors.to(self.rightward.weight_ih_l0.dtype)
-            return self.after(torch.cat([self.rightward(vectors)[0], turn(self.leftward(turn(vectors))[0])], 2))
+            return self.after(torch.cat([self.rightward(vectors)[0], reverse(self.leftward(reverse(vectors))[0])], 2))
 
 
 class Transformer(nn.Module):
-    """Two BERT layers as wide as the word vectors, with learned positions: [B, L, E]."""
+    """Two BERT layers as wide as the word vectors, with learned positions. They give [B, L, E]."""
 
     heads = 2
     dropout = 0.1
@@ -75,7 +79,7 @@ class Transformer(nn.Module):
         super().__init__()
         if width % self.heads:
             raise ValueError(f"the transformer's {self.heads} heads need word vectors of even width, not {width}")
-        self.positions = nn.Parameter(0.02 * torch.randn(max_length, width))
+        self.positions = nn.Parameter(torch.empty(max_length, width).normal_(std=0.02))
         self.before = nn.Sequential(nn.LayerNorm(width), Dropout(self.dropout))
         self.layers = nn.ModuleList(self.layer(width) for _ in range(2))
 
@@ -88,6 +92,7 @@ class Transformer(nn.Module):
         if length > len(self.positions):
             raise ValueError(f"the batch is {length} long, but the transformer has {len(self.positions)} positions")
         states, padding = self.before(vectors + self.positions[:length]), ~visible(real)
-        for layer in self.layers:
-            states = layer(states, src_key_padding_mask=padding)
+        with randomness.redirected(states.device):
+            for layer in self.layers:
+                states = layer(states, src_key_padding_mask=padding)
         return states

@@ -1,11 +1,10 @@
-"""The network that follows from some settings."""
+"""Builds the network that a model's settings describe."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from tae_fast.classify.data.documents import TOKEN_FEATURES
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.networks import baselines, models
 from tae_fast.classify.networks.network import WordNetwork
@@ -24,6 +23,7 @@ NETWORKS: dict[str, Any] = {
 
 
 def keywords_of(settings: Settings, backend: str) -> dict[str, Any]:
+    """The constructor's keywords that all networks take, or all TAE models."""
     keywords: dict[str, Any] = {"word_dropout": settings.word_dropout, "normalize": settings.normalize}
     if settings.has_topics:
         keywords.update(num_topics=settings.topics, attention_dim=settings.attention_dim, backend=backend)
@@ -37,9 +37,7 @@ def build(settings: Settings, num_tokens: int, num_labels: int, backend: str = "
     """A new network. Its word vectors are zeros, for a recipe or a model folder to fill."""
     network, keywords = NETWORKS[settings.model], keywords_of(settings, backend)
     if network is models.VanillaTAE:
-        keywords.update(
-            token_dropout=0.0 if settings.word_dropout else 0.2, traits=len(TOKEN_FEATURES) * settings.word_prior
-        )
+        keywords.update(token_dropout=0.0 if settings.word_dropout else 0.2, word_prior=settings.word_prior)
     if network is baselines.AttentionXML:
         keywords.update(own_outputs=settings.own_outputs)
     if network in (models.TAEBertXML, baselines.BertXML):

@@ -14,7 +14,7 @@ from tae_fast.classify.networks.models import VanillaTAE
 from tae_fast.classify.networks.network import Network
 from tae_fast.module import TAE
 
-TERMS_AT_ONCE = 1 << 21  # of the words x topics x attention tensor, while the table is made
+TERMS_AT_ONCE = 1 << 21  # The table is made in chunks whose [words, topics, attention] tensor has this size.
 
 
 class FrozenEncoder(nn.Module):
@@ -25,7 +25,7 @@ class FrozenEncoder(nn.Module):
 
     vectors: Tensor  # [V, D]
     scores: Tensor  # [V, N]
-    means: Tensor  # [V, 1]: each vector's mean, for the topic gate
+    means: Tensor  # [V, 1]: each vector's mean, for the topic gate.
     gate_down: Tensor
     gate_up: Tensor
 

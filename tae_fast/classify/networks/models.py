@@ -11,28 +11,30 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tae_fast.classify.devices import to_device
 from tae_fast.classify.networks.backbones import BiLSTM, Convolutions, Transformer
-from tae_fast.classify.networks.batch import Batch, spread
+from tae_fast.classify.networks.batch import Batch, token_vectors
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.networks.head import LabelHead
 from tae_fast.classify.networks.network import Normalize, WordNetwork
-from tae_fast.classify.networks.rows import sent
 from tae_fast.classify.scoring.vanilla import normalization_epsilon
 from tae_fast.module import TAE
 
-Call = tuple[Tensor, dict[str, Any]]  # a TAE's states, and the keywords that give their layout
+EncoderInput = tuple[Tensor, dict[str, Any]]  # A TAE's input states, and the keywords that give their layout.
+FIRST_PRIOR = 1.0, 1.0, -0.4, 0.3  # The weights of `TOKEN_FEATURES` start as TF-IDF, and favour a text's beginning.
+KEY_INPUT_STD = 0.3  # The first keys are as large as word vectors of this standard deviation would make them.
 
 
 class Reasons(NamedTuple):
-    contributions: Tensor  # [labels, T]: what each token adds to each label's logit
-    attention: Tensor  # [N, T]
+    contributions: Tensor  # [labels, T]: what each token adds to each label's logit.
+    attention: Tensor  # [topics, T]
 
 
 class TAEClassifier(WordNetwork):
     """Word vectors, a backbone, a TAE for each sequence that the backbone gives, dropout and the label head.
 
     With `head="summed"`, every label reads TAE's output, as in the paper. With `head="topic"`, label l reads the vector
-    of topic l % num_topics, and the gate is not used.
+    of topic l % num_topics, and the gate is not used. `widths` has the width of each of the backbone's sequences.
     """
 
     def __init__(
@@ -58,18 +60,18 @@ class TAEClassifier(WordNetwork):
         groups = topics if self.reads_topics else 1
         for encoder in encoders if self.reads_topics else ():
             encoder.gate_down.requires_grad = encoder.gate_up.requires_grad = False
-        knee = normalization_epsilon(head, topics)
-        self.normalize = Normalize((groups, width) if groups > 1 else width, knee) if normalize else nn.Identity()
+        epsilon = normalization_epsilon(head, topics)
+        self.normalize = Normalize((groups, width) if groups > 1 else width, epsilon) if normalize else nn.Identity()
         self.dropout = Dropout(dropout)
         self.output = LabelHead(width, num_labels, groups)
 
-    def calls(self, documents: Batch | Tensor) -> list[Call]:
-        """Each encoder's input."""
+    def encoder_inputs(self, documents: Batch | Tensor) -> list[EncoderInput]:
+        """The input of each of the `encoders`."""
         vectors, real = self.padded_vectors(documents)
         return [(self.backbone(vectors, real), {"mask": real})]
 
-    def _pooled(self, calls: list[Call]) -> Tensor:
-        pairs: Any = zip(self.encoders, calls, strict=True)
+    def _pooled(self, inputs: list[EncoderInput]) -> Tensor:
+        pairs: Any = zip(self.encoders, inputs, strict=True)
         if self.reads_topics:
             pooled = [encoder.topic_vectors(states, **layout).squeeze(1) for encoder, (states, layout) in pairs]
         else:
@@ -77,25 +79,27 @@ class TAEClassifier(WordNetwork):
         return torch.cat(pooled, -1) if len(pooled) > 1 else pooled[0]
 
     def features(self, documents: Batch | Tensor) -> Tensor:
-        return self.dropout(self.normalize(self._pooled(self.calls(documents))))
+        return self.dropout(self.normalize(self._pooled(self.encoder_inputs(documents))))
 
     @torch.no_grad()
     def reasons(self, documents: Batch, labels: list[list[int]]) -> Iterator[list[Reasons]]:
-        """For each document and some labels of its own, what each encoder makes of its T tokens.
+        """For each document, what each encoder makes of its T tokens. `labels` has the labels to explain for each.
 
         A logit is linear in the pooled states once the gate and the normalisation's scale are known. So the tokens'
-        contributions, over all encoders, add up to the logit less the label's bias. What `Normalize` takes away is
-        taken from the tokens by their shares, or else what all states have in common would pass for a reason.
+        contributions, over all encoders, add up to the logit less the label's bias. The mean that `Normalize` subtracts
+        is charged to the tokens by their shares. Otherwise what all states have in common would pass for a reason.
         """
         encoders: Any = self.encoders
-        calls, head = self.calls(documents), self.head
-        widths = [states.shape[-1] for states, _ in calls]
-        attended = [each.attention(states, **layout) for each, (states, layout) in zip(encoders, calls, strict=True)]
+        inputs, head = self.encoder_inputs(documents), self.head
+        widths = [states.shape[-1] for states, _ in inputs]
+        attended = [each.attention(states, **layout) for each, (states, layout) in zip(encoders, inputs, strict=True)]
         for place, (first, last) in enumerate(pairwise(documents.offsets.tolist())):
-            asked = sent(torch.tensor(labels[place], dtype=torch.int64), head.weight.device)
-            readers = head.weight[asked].split(widths, 1)
+            asked = to_device(torch.tensor(labels[place], dtype=torch.int64), head.weight.device)
+            label_weights = head.weight[asked].split(widths, 1)
             found, pooled, groups = [], [], asked % head.groups
-            for (states, layout), (weights, gate, share), reader in zip(calls, attended, readers, strict=True):
+            for (states, layout), (weights, gate, share), label_weight in zip(
+                inputs, attended, label_weights, strict=True
+            ):
                 if "index" in layout:
                     states = states.index_select(0, layout["index"][first:last])
                     weights, share = weights[:, first:last], share[first:last]
@@ -106,13 +110,16 @@ class TAEClassifier(WordNetwork):
                     states = states * gate[place]
                 shares = weights[groups] if self.reads_topics else share[None]  # [labels or 1, T]
                 pooled.append(shares @ states)
-                found.append((reader @ states.T, shares, weights))
+                # A token's vote is the logit that the label would get if that token had all the attention.
+                found.append((label_weight @ states.T, shares, weights))
             if isinstance(self.normalize, Normalize):
                 scale, means = self.normalize.scale(torch.cat(pooled, 1)), self.normalize.mean.view(head.groups, -1)
-                usual = [each.sum(1, keepdim=True) for each in (head.weight[asked] * means[groups]).split(widths, 1)]
+                mean_votes = [
+                    each.sum(1, keepdim=True) for each in (head.weight[asked] * means[groups]).split(widths, 1)
+                ]
                 found = [
                     (votes * scale - mean / shares.sum(1, keepdim=True).clamp(min=1e-30), shares, weights)
-                    for (votes, shares, weights), mean in zip(found, usual, strict=True)
+                    for (votes, shares, weights), mean in zip(found, mean_votes, strict=True)
                 ]
             yield [Reasons(votes * shares, weights) for votes, shares, weights in found]
 
@@ -120,29 +127,41 @@ class TAEClassifier(WordNetwork):
 class VanillaTAE(TAEClassifier):
     """TAE straight on the word vectors. `token_dropout` is the paper's, with a mask for each token.
 
-    In bags of words, a token's score bias is the sum of its traits, which have learned weights if `traits` is set.
+    In a bag of words, a token's score bias is the sum of its features. With `word_prior` they have learned weights.
     """
 
     backbone: Dropout
 
     def __init__(
-        self, embedding: nn.Embedding, num_labels: int, token_dropout: float = 0.2, traits: int = 0, **keywords: Any
+        self,
+        embedding: nn.Embedding,
+        num_labels: int,
+        token_dropout: float = 0.2,
+        word_prior: bool = False,
+        **keywords: Any,
     ) -> None:
         super().__init__(embedding, Dropout(token_dropout), [embedding.embedding_dim], num_labels, **keywords)
-        self.prior = nn.Parameter(torch.ones(traits)) if traits else None
+        self.prior = nn.Parameter(torch.tensor(FIRST_PRIOR)) if word_prior else None
 
-    def calls(self, documents: Batch | Tensor) -> list[Call]:
+    def prior_weights(self) -> list[nn.Parameter]:
+        return [] if self.prior is None else [self.prior]
+
+    def sharpen_attention(self, vector_std: float) -> None:
+        if vector_std:
+            self.get_parameter("encoders.0.key_weight").mul_(KEY_INPUT_STD / vector_std)
+
+    def encoder_inputs(self, documents: Batch | Tensor) -> list[EncoderInput]:
         if isinstance(documents, Tensor):
             vectors, real = self.padded_vectors(documents)
             return [(self.backbone(vectors), {"mask": real})]
         vectors = self.distinct_vectors(documents)
-        layout = {"offsets": sent(documents.offsets, vectors.device), "max_length": documents.longest}
-        if documents.traits is not None:
-            traits = sent(documents.traits, vectors.device).to(vectors.dtype)
-            layout["score_bias"] = (traits if self.prior is None else traits * self.prior[:, None]).sum(0)
-        if self.backbone.training and self.backbone.p:  # then no two tokens have the same state
-            return [(self.backbone(spread(vectors, documents.word_of_token)), layout)]
-        return [(vectors, {**layout, "index": sent(documents.word_of_token, vectors.device)})]
+        layout = {"offsets": to_device(documents.offsets, vectors.device), "max_length": documents.longest}
+        if documents.token_features is not None:
+            features = to_device(documents.token_features, vectors.device).to(vectors.dtype)
+            layout["score_bias"] = (features if self.prior is None else features * self.prior[:, None]).sum(0)
+        if self.backbone.training and self.backbone.p:  # With a mask for each token, no two share a state.
+            return [(self.backbone(token_vectors(vectors, documents.word_of_token)), layout)]
+        return [(vectors, {**layout, "index": to_device(documents.word_of_token, vectors.device)})]
 
 
 class TAEXMLCNN(TAEClassifier):
@@ -154,7 +173,7 @@ class TAEXMLCNN(TAEClassifier):
             embedding, Convolutions(embedding.embedding_dim), widths, num_labels, dropout=dropout, **keywords
         )
 
-    def calls(self, documents: Batch | Tensor) -> list[Call]:
+    def encoder_inputs(self, documents: Batch | Tensor) -> list[EncoderInput]:
         vectors, real = self.padded_vectors(documents)
         return [(states, {"mask": real}) for states in self.backbone(vectors, real)]
 

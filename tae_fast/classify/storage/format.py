@@ -37,16 +37,13 @@ class Run:
     words_with_vectors: int
     history: list[dict[str, float]] = field(default_factory=list)  # for each epoch: steps, loss, validation scores
     validation: str | None = None  # a digest of the user's validation documents; None where some are held out
-    margin: float = 0.0  # scores within this of the highest count as its equals
-
-    def last_within(self, margin: float) -> int:
-        """The last epoch, counted from 1, whose validation nDCG@5 is at most `margin` below the highest."""
-        scores = [epoch["nDCG@5"] for epoch in self.history]
-        return max(number for number, score in enumerate(scores, 1) if score >= max(scores) - margin)
+    margin: float = 0.0  # Only in runs of version 3: a score within this of the highest counts as its equal.
 
     @property
     def best_epoch(self) -> int:
-        return self.last_within(self.margin)
+        """The last epoch, counted from 1, that has the highest validation nDCG@5."""
+        scores = [epoch["nDCG@5"] for epoch in self.history]
+        return max(number for number, score in enumerate(scores, 1) if score >= max(scores) - self.margin)
 
 
 class Description(NamedTuple):

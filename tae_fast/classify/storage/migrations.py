@@ -30,7 +30,8 @@ def _from_version_3(old: Manifest) -> Manifest:
     """A run with a "rehearsal" added documents to another model. It predicts as any other, but cannot be resumed."""
     run = dict(old["run"])
     rehearsal = run.pop("rehearsal", None)
-    settings = dict(old["settings"])
+    settings = {**old["settings"], "copies_together": False}
+    settings.pop("snapshots", None)
     if settings["words"] != "version-1":  # The model keeps the rules by which it split its texts into words.
         settings["words"] = f"version-3-{settings['words']}"
     return {

@@ -1,43 +1,29 @@
-"""The convergence plot: the paper's Fig. 3, and the loss. Pillow draws it, since matplotlib would take longer to import
-than a small corpus takes to learn."""
+"""The convergence plot: the paper's Fig. 3, and the loss."""
 
 import io
+from importlib.util import find_spec
 
 from tae_fast.classify.storage.format import Run
 
 PANELS = {"loss": "training loss", "P@5": "validation P@5", "nDCG@5": "validation nDCG@5"}
-WIDTH, HEIGHT, TOP, BOTTOM, MARGIN = 370, 350, 60, 295, 70  # pixels, of one panel
-TICKS = 4
 
 
-def convergence(title: str, run: Run) -> bytes:
-    """A PNG."""
-    from PIL import Image, ImageDraw, ImageFont
+def convergence(title: str, run: Run) -> bytes | None:
+    """A PNG, or None without matplotlib, which an install that only predicts does not have."""
+    if not find_spec("matplotlib"):
+        return None
+    from matplotlib.figure import Figure  # Unlike pyplot, this opens no window and keeps no global state.
+    from matplotlib.ticker import MaxNLocator
 
-    image = Image.new("RGB", (len(PANELS) * WIDTH + 20, HEIGHT), "white")
-    draw = ImageDraw.Draw(image)
-    draw.font = ImageFont.load_default(13)
-    heading = f"{title}. The red line marks epoch {run.best_epoch}, which is kept."
-    draw.text((image.width / 2, 18), heading, "black", anchor="mm")
-    steps = max(1, run.history[-1]["steps"])
-    for panel, (key, label) in enumerate(PANELS.items()):
-        left, right, values = panel * WIDTH + MARGIN, (panel + 1) * WIDTH - 10, [epoch[key] for epoch in run.history]
-        low, span = min(values), (max(values) - min(values)) or 1
-        for share in (tick / TICKS for tick in range(TICKS + 1)):
-            x, y = left + share * (right - left), BOTTOM - share * (BOTTOM - TOP)
-            draw.line([left, y, right, y], "gainsboro")
-            draw.text((left - 6, y), f"{low + share * span:.3g}", "black", anchor="rm")
-            draw.text((x, BOTTOM + 14), f"{share * steps:.0f}", "black", anchor="mm")
-        for y, text in (TOP - 16, label), (BOTTOM + 36, "training steps"):
-            draw.text(((left + right) / 2, y), text, "black", anchor="mm")
-        points = [
-            (left + epoch["steps"] / steps * (right - left), BOTTOM - (epoch[key] - low) / span * (BOTTOM - TOP))
-            for epoch in run.history
-        ]
-        kept = points[run.best_epoch - 1][0]
-        draw.line([kept, TOP, kept, BOTTOM], "red")
-        draw.line(points, "steelblue", 2)
-        for point in points:
-            draw.circle(point, 3, "steelblue")
-    image.save(stream := io.BytesIO(), "png")
+    figure = Figure(figsize=(11.3, 3.5), dpi=100)
+    figure.subplots_adjust(left=0.07, right=0.98, bottom=0.15, top=0.8, wspace=0.28)
+    figure.suptitle(f"{title}. The red line marks epoch {run.best_epoch}, which is kept.")
+    steps = [epoch["steps"] for epoch in run.history]
+    for axes, (key, label) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
+        axes.plot(steps, [epoch[key] for epoch in run.history], marker=".")
+        axes.axvline(steps[run.best_epoch - 1], color="red", linewidth=1)
+        axes.set(title=label, xlabel="training steps")
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.grid(color="gainsboro")
+    figure.savefig(stream := io.BytesIO(), format="png")
     return stream.getvalue()

@@ -97,7 +97,8 @@ class Writer:
 
     def finish(self, model: Description) -> None:
         self._record(to_manifest(model, **self.files), publish=True)
-        self._write(PLOT, plot.convergence(model.settings.title, model.run))
+        if picture := plot.convergence(model.settings.title, model.run):
+            self._write(PLOT, picture)
         (self.path / FAILED).unlink(missing_ok=True)
 
     def fail(self) -> None:

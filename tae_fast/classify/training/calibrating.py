@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from tae_fast.classify.classifier import Classifier
+from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.networks.head import LabelHead
 from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.training.curves import fit_curve, fit_temperature
-from tae_fast.classify.training.thresholds import tune
+from tae_fast.classify.training.thresholds import NO_EVIDENCE, tune
 
-DEPTH = 8  # A drift of the logits is measured on so many of each text's highest.
+MIN_DEPTH = 32  # Calibration looks at no fewer of each document's best labels.
 
 
 def top_scores(classifier: Classifier, texts: list[str], depth: int) -> list[np.ndarray]:
@@ -28,37 +29,46 @@ def top_logits(classifier: Classifier, texts: list[str], depth: int) -> list[np.
     return [np.concatenate(parts) for parts in zip(*found, strict=True)]
 
 
-def calibrate(classifier: Classifier, texts: list[str], truth: list[list[str]]) -> Calibration:
-    """No document is taken to pass more than twice as many labels as any has, or 32."""
-    depth = max(32, 2 * max(map(len, truth)))
+def _hits(classifier: Classifier, columns: np.ndarray, truth: list[list[str]]) -> np.ndarray:
+    """Which of each document's `columns` belong to its true labels."""
+    rows = zip(truth, classifier.ranker.labels[columns].tolist(), strict=True)
+    return np.array([[label in true for label in row] for true, row in rows], bool)
 
-    def hits(columns: np.ndarray) -> np.ndarray:
-        rows = zip(truth, classifier.ranker.labels[columns].tolist(), strict=True)
-        return np.array([[label in true for label in row] for true, row in rows], bool)
+
+def calibrate(classifier: Classifier, unseen: Corpus, groups: np.ndarray) -> Calibration:
+    """Fits the curve and the thresholds to `unseen` documents. `groups` has a number for each, shared by its copies."""
+    texts, truth = unseen.texts, unseen.labels
+    if not texts:
+        return NO_EVIDENCE
+    depth = max(MIN_DEPTH, 2 * max(map(len, truth)))  # No useful threshold gives a document more labels than this.
 
     curve = Calibration.curve
     if classifier.settings.calibrate:
         logits, columns, trust = top_logits(classifier, texts, depth)
         fit = fit_temperature if classifier.single_label else fit_curve
-        curve = fit(torch.from_numpy(logits[trust == 1]), torch.from_numpy(hits(columns)[trust == 1]))
+        curve = fit(
+            torch.from_numpy(logits[trust == 1]), torch.from_numpy(_hits(classifier, columns, truth)[trust == 1])
+        )
     calibrated = replace(classifier, description=classifier.description._replace(calibration=Calibration(curve)))
     scores, columns = top_scores(calibrated, texts, depth)
-    return tune(curve, scores, hits(columns), sum(map(len, truth)))
+    return tune(curve, scores, _hits(classifier, columns, truth), sum(map(len, truth)), groups)
 
 
 @contextmanager
-def level_kept(classifier: Classifier, head: LabelHead, texts: list[str]) -> Iterator[None]:
-    """More training moves the logits of all texts alike, which would outdate the calibration. No unseen text is left to
-    fit it again, so `head`, the classifier's, is scaled and shifted until `texts` have their old mean and spread."""
+def level_kept(classifier: Classifier, head: LabelHead, learned: Corpus) -> Iterator[None]:
+    """Wraps more training, which shifts the logits of all new texts alike and so would outdate the calibration.
 
-    def level() -> np.ndarray:
-        logits, _, trust = top_logits(classifier, texts, DEPTH)
-        return logits[trust > 0]
+    No unseen text is left to measure that shift. But the best wrong label of a `learned` document moves much as a new
+    text's labels do, while its true labels also sink as the document is forgotten. So the bias of `head`, which is the
+    classifier's, is shifted until those wrong labels have their old mean.
+    """
 
-    old = level() if texts else np.empty(0)
+    def best_wrong_logits() -> np.ndarray:
+        logits, columns, trust = top_logits(classifier, learned.texts, 1 + max(map(len, learned.labels)))
+        best = np.where(_hits(classifier, columns, learned.labels), -np.inf, logits).max(1)
+        return best[(trust > 0) & np.isfinite(best)]
+
+    before = best_wrong_logits()
     yield
-    if old.size:
-        new = level()
-        scale = float(np.clip((old.std() + 1e-3) / (new.std() + 1e-3), 0.5, 2))
-        head.weight.data.mul_(scale)
-        head.bias.data.mul_(scale).add_(float(old.mean() - scale * new.mean()))
+    if before.size:
+        head.bias.data.add_(float(before.mean() - best_wrong_logits().mean()))

@@ -19,35 +19,39 @@ from torch import Tensor, nn
 from tae_fast.classify import devices
 from tae_fast.classify.errors import SettingError
 from tae_fast.classify.networks.batch import Batch
-from tae_fast.classify.networks.head import Targets
+from tae_fast.classify.networks.losses import Targets
 from tae_fast.classify.networks.network import Normalize
-from tae_fast.classify.networks.rows import RowGradient, inbox
+from tae_fast.classify.networks.rows import RowGradient, RowGradients
 from tae_fast.classify.training.learner import Learner
 from tae_fast.classify.training.loop import Trainer
+from tae_fast.classify.training.optimizers import RowOptimizer
 
-LONGEST_WAIT = timedelta(hours=2)  # for the first rank, while it reads the corpus, validates or saves
+LONGEST_WAIT = timedelta(hours=2)  # The others wait while the first rank reads the corpus, validates or saves.
 
 
 def _from_first(value: Any) -> Any:
+    """The first rank's `value`, on every rank."""
     box = [value]
     dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
     return box[0]
 
 
 def _summed(tensor: Tensor) -> Tensor:
+    """The sum of every rank's `tensor`."""
     total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total)
     return total
 
 
 def _gathered(tensor: Tensor) -> Tensor:
+    """Every rank's `tensor`, stacked."""
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, tensor)
     return torch.stack(parts)
 
 
-def _from_all(gradient: RowGradient) -> RowGradient:
-    """The mean over the ranks. NCCL adds up no sparse tensors, so each rank gathers all rows, padded to one count."""
+def _mean_over_ranks(gradient: RowGradient) -> RowGradient:
+    """NCCL cannot add sparse tensors, so each rank gathers all rows, padded to one count."""
     rows, values = gradient.summed()
     counts = _gathered(torch.tensor(len(rows))).tolist()
     most = max(1, *counts)
@@ -59,7 +63,7 @@ def _from_all(gradient: RowGradient) -> RowGradient:
 
 
 class _Sum(torch.autograd.Function):
-    """Over the ranks. Every rank's loss depends on the sum, so its gradient is summed too."""
+    """The sum over the ranks. Every rank's loss depends on the sum, so its gradient is summed too."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor) -> Tensor:
@@ -82,23 +86,24 @@ class _Dense(nn.Module):
 
 
 class Replica(Learner):
-    """Gradients are averaged over the ranks, so each rank's loss is scaled up by their number."""
+    """One rank's learner. Gradients are averaged over the ranks, so each rank's loss is scaled up by their number."""
 
     def __init__(self, trainer: Trainer) -> None:
         settings, network = trainer.settings, trainer.network
         super().__init__(network, settings.precision)
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.first = self.rank == 0
-        self.tables = [weight for weight in network.parameters() if inbox(weight) is not None]
-        dense = [weight for weight in network.parameters() if weight.requires_grad and inbox(weight) is None]
+        self.is_first = self.rank == 0
+        self.tables = [each.table for each in trainer.optimizers.each() if isinstance(each, RowOptimizer)]
+        sparse = set(self.tables)
+        dense = [weight for weight in network.parameters() if weight.requires_grad and weight not in sparse]
         self.parallel = nn.parallel.DistributedDataParallel(_Dense(super().loss, dense))
         for module in network.modules():
             if isinstance(module, Normalize):
                 module.whole_batch = self._whole_batch
 
-    def reseed(self) -> None:
-        """Or dropout would draw the same masks for every share."""
-        devices.seed(int(torch.randint(1 << 62, (self.ranks,))[self.rank]), self.network.head.weight.device)
+    def own_generator(self, shared: torch.Generator) -> torch.Generator:
+        """With the shared generator, dropout would draw the same masks on every rank."""
+        return devices.seed(int(torch.randint(1 << 62, (self.ranks,), generator=shared)[self.rank]), self.device)
 
     def share(self, chosen: np.ndarray) -> np.ndarray:
         """Every rank must take part in every step. Where a batch is too small to go round, each takes all of it."""
@@ -111,23 +116,23 @@ class Replica(Learner):
         mine, whole = self.sizes
         return _Sum.apply(total.float()) / self.copies, count // mine * whole
 
-    def loss(self, documents: Batch | Tensor, targets: Targets, scale: float, floor: float) -> Tensor:
+    def loss(self, documents: Batch, targets: Targets, scale: float, floor: float) -> Tensor:
         return self.parallel(documents, targets, scale * self.ranks / self.copies, floor)
 
-    def learn(self, documents: Batch | Tensor, targets: Targets, scale: float, floor: float) -> Tensor:
-        loss = super().learn(documents, targets, scale, floor)
+    def backward(self, documents: Batch, targets: Targets, scale: float, floor: float) -> tuple[Tensor, RowGradients]:
+        loss, row_gradients = super().backward(documents, targets, scale, floor)
         for table in self.tables:
-            if box := inbox(table):
-                box[:] = map(_from_all, box)
+            if table in row_gradients:
+                row_gradients[table] = _mean_over_ranks(row_gradients[table])
             elif table.grad is not None:
                 table.grad = _summed(table.grad).div_(self.ranks)
-        return loss
+        return loss, row_gradients
 
-    def whole(self, losses: Tensor) -> list[float]:
+    def batch_losses(self, losses: Tensor) -> list[float]:
         return (_summed(losses) / self.ranks).tolist()
 
-    def agree(self, validate: Callable[[], dict[str, float]]) -> dict[str, float]:
-        return _from_first(validate() if self.first else None)
+    def validate_once(self, validate: Callable[[], dict[str, float]]) -> dict[str, float]:
+        return _from_first(validate() if self.is_first else None)
 
 
 def launched() -> bool:
@@ -136,7 +141,7 @@ def launched() -> bool:
 
 
 def own_device(name: str | None) -> str:
-    """On each machine, rank n takes GPU n."""
+    """This rank's device, given the user's choice. On each machine, rank n takes GPU n."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if name not in ("cpu", "cuda"):
         raise SettingError(
@@ -146,7 +151,7 @@ def own_device(name: str | None) -> str:
 
 
 def join(device: torch.device) -> bool:
-    """Returns whether this is the first rank, which is to `lead`. The others `follow`."""
+    """Joins the process group. Returns whether this is the first rank, which is to `lead`. The others `follow`."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     store, rank, ranks = next(dist.rendezvous("env://", timeout=LONGEST_WAIT))
@@ -159,9 +164,10 @@ def join(device: torch.device) -> bool:
 
 
 def _leave(replica: Replica | None) -> None:
-    """The process group's last owner waits for gloo's threads, which may be waiting for Python's lock.
+    """Ends this rank's part in the process group.
 
-    `destroy_process_group` gives up that lock meanwhile. DistributedDataParallel would hang, so it goes first.
+    Whoever frees the group last waits for gloo's threads, which may be waiting for Python's interpreter lock.
+    `destroy_process_group` releases that lock meanwhile. DistributedDataParallel would hang, so it is deleted first.
     """
     if replica:
         del replica.parallel
@@ -171,12 +177,12 @@ def _leave(replica: Replica | None) -> None:
 
 @contextmanager
 def lead() -> Iterator[Callable[[Trainer], int]]:
-    """Gives a function that sets the other ranks to work on a trainer, and returns the number of ranks."""
+    """For the first rank. Yields a function that sets the other ranks to work on a trainer, and counts the ranks."""
     waiting, replica = True, None
 
     def enlist(trainer: Trainer) -> int:
         nonlocal waiting, replica
-        torch.save(trainer, stream := io.BytesIO())  # unlike a plain pickle, this can be loaded onto another GPU
+        torch.save(trainer, stream := io.BytesIO())  # Unlike a plain pickle, this can be loaded onto another GPU.
         waiting = False
         _from_first(stream.getvalue())
         trainer.learner = replica = Replica(trainer)
@@ -185,9 +191,9 @@ def lead() -> Iterator[Callable[[Trainer], int]]:
     try:
         yield enlist
     except Exception as error:
-        if waiting:  # the others leave in silence, so that a mistake in the input is reported once
+        if waiting:  # The others leave in silence, so that a mistake in the input is reported once.
             _from_first(None)
-        if waiting or isinstance(error, SettingError):  # or else the others are in a step, and this could hang
+        if waiting or isinstance(error, SettingError):  # Otherwise the others are in a step, and this could hang.
             _leave(replica)
         raise
     _leave(replica)
@@ -199,13 +205,14 @@ def _onto(device: torch.device) -> Callable[[Any, str], Any]:
 
 
 def follow(device: torch.device) -> None:
+    """For every other rank. Receives the trainer, and trains in step with the first rank."""
     replica = None
-    if sent := _from_first(None):
-        trainer = torch.load(io.BytesIO(sent), _onto(device), weights_only=False)
-        del sent
+    if pickled := _from_first(None):
+        trainer = torch.load(io.BytesIO(pickled), _onto(device), weights_only=False)
+        del pickled
         with devices.repeatable(device):
             trainer.learner = replica = Replica(trainer)
-            with suppress(SettingError):  # the first rank says that training diverged
+            with suppress(SettingError):  # The first rank reports that training diverged.
                 while not trainer.finished:
                     trainer.epoch()
                 trainer.finish()

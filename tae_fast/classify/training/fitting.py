@@ -27,6 +27,7 @@ from tae_fast.classify.storage.migrations import Manifest
 from tae_fast.classify.storage.writing import Writer
 from tae_fast.classify.training.loop import Trainer
 from tae_fast.classify.training.progress import Say, to_standard_error
+from tae_fast.classify.training.splitting import split
 from tae_fast.classify.training.starting import start
 
 SAVING_RATE = 4e6  # bytes of weights for each second of training. An epoch that ends sooner after a save is not saved.
@@ -126,7 +127,7 @@ def _resume(job: Job, writer: Writer) -> Trainer:
     description = stored._replace(settings=settings, calibration=Calibration())  # The finish calibrates again.
     network.to(job.device)
     with reading.blaming(path):
-        trainer = Trainer(description, vocabulary, network, corpus, job.validation)
+        trainer = Trainer(description, vocabulary, network, corpus, split(corpus, job.validation, settings))
         trainer.restore(restoring.to_tensors(reading.read_tensors(writer.path, manifest, "resume")))
     job.say(f"resuming after epoch {len(stored.run.history)}")
     return trainer
@@ -140,10 +141,12 @@ def _announce(trainer: Trainer, say: Say) -> None:
         words = f"{settings.encoder} ({'frozen' if settings.freeze_encoder else 'fine-tuned'})"
     head = f" with the {settings.head} head" if settings.has_topics else ""
     say(
-        f"{settings.title}{head} on {trainer.device}: {len(trainer.training):,} documents and "
-        f"{len(trainer.validation.texts):,} for validation, {len(trainer.description.label_counts):,} labels"
+        f"{settings.title}{head} on {trainer.device}: {len(trainer.split.training):,} documents and "
+        f"{len(trainer.split.validation.texts):,} for validation, {len(trainer.description.label_counts):,} labels"
         f"{' (one for each text)' * settings.single_label}, {words}"
     )
+    if trainer.split.ignored:
+        say(f"{trainer.split.ignored:,} validation documents are copies of training texts, and are not used")
     if trainer.cuts.cut:
         say(trainer.cuts.report(trainer.vocabulary))
 
@@ -171,7 +174,7 @@ def _run(trainer: Trainer, writer: Writer | None, say: Say | None, backend: str)
     if writer:
         writer.add("weights", weights)
         writer.finish(trainer.description)
-    learned = f", which then learned the {len(trainer.held_out):,} held-out documents" * trainer.learns_held_out
+    learned = f", which then learned the {len(trainer.split.held_out):,} held-out documents" * trainer.learns_held_out
     tell(f"{f'{writer.path} holds' if writer else 'kept'} the model of epoch {run.best_epoch}{learned}")
     if loading.needs_torch(trainer.settings, trainer.device, backend):
         return trainer.classifier()

@@ -9,43 +9,46 @@ from torch import Tensor
 
 from tae_fast.classify.errors import SettingError
 from tae_fast.classify.networks.batch import Batch
-from tae_fast.classify.networks.head import Targets
+from tae_fast.classify.networks.losses import Targets
 from tae_fast.classify.networks.network import Network
+from tae_fast.classify.networks.rows import RowGradients
 
 
 class Learner:
-    """A process that trains alone. `distributed.Replica` is one of several."""
+    """Takes the gradients in a process that trains alone. `distributed.Replica` does so in one of several."""
 
-    first = True  # whether it validates and shows progress
+    is_first = True  # Only the first process validates and calibrates.
 
     def __init__(self, network: Network, precision: str) -> None:
-        self.network, self.precision = network, precision
-        device = network.head.weight.device
-        if precision == "bfloat16" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        self.network, self.precision, self.device = network, precision, network.head.weight.device
+        on_gpu = self.device.type == "cuda"
+        if precision == "bfloat16" and on_gpu and torch.cuda.get_device_capability(self.device)[0] < 8:
             raise SettingError("{} bfloat16 needs a GPU of compute capability 8.0 or more", "precision")
 
-    def reseed(self) -> None:
-        """Called in each epoch once the batches are drawn."""
+    def own_generator(self, shared: torch.Generator) -> torch.Generator:
+        """The generator for this process's dropout and sampling, given the one from which all drew the batches."""
+        return shared
 
     def share(self, chosen: np.ndarray) -> np.ndarray:
-        """The documents of a batch that the next `learn` is to be given."""
+        """Which of a batch's `chosen` documents this process is to pass to `backward`."""
         return chosen
 
-    def loss(self, documents: Batch | Tensor, targets: Targets, scale: float, floor: float) -> Tensor:
-        """bfloat16 has float32's range, so the loss needs no scaling. The weights and the head stay in float32."""
-        mixed = self.precision == "bfloat16"
-        with torch.autocast(self.network.head.weight.device.type, torch.bfloat16) if mixed else nullcontext():
+    def loss(self, documents: Batch, targets: Targets, scale: float, floor: float) -> Tensor:
+        """`Network.loss` in the run's precision. bfloat16 has float32's range, so the loss needs no rescaling."""
+        with torch.autocast(self.device.type, torch.bfloat16) if self.precision == "bfloat16" else nullcontext():
             return self.network.loss(documents, targets, scale, floor)
 
-    def learn(self, documents: Batch | Tensor, targets: Targets, scale: float, floor: float) -> Tensor:
-        """Leaves the batch's gradients for the optimizers, and returns the loss."""
-        loss = self.loss(documents, targets, scale, floor)
+    def backward(self, documents: Batch, targets: Targets, scale: float, floor: float) -> tuple[Tensor, RowGradients]:
+        """Returns the loss and the sparse gradients, and leaves the dense ones in each weight's `grad`."""
+        with self.network.sparse_gradients() as row_gradients:
+            loss = self.loss(documents, targets, scale, floor)
         loss.backward()
-        return loss.detach()
+        return loss.detach(), row_gradients
 
-    def whole(self, losses: Tensor) -> list[float]:
-        """Whole batches' losses, from those of the shares."""
+    def batch_losses(self, losses: Tensor) -> list[float]:
+        """The losses of whole batches, from those of this process's shares."""
         return losses.tolist()
 
-    def agree(self, validate: Callable[[], dict[str, float]]) -> dict[str, float]:
+    def validate_once(self, validate: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """Calls `validate` in the first process, and returns its result in every process."""
         return validate()

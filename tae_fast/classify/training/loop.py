@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +17,12 @@ from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.data.documents import Documents, Texts
 from tae_fast.classify.data.lists import Lists
 from tae_fast.classify.data.vocabulary import Vocabulary
-from tae_fast.classify.errors import InputError, SettingError
+from tae_fast.classify.errors import SettingError
 from tae_fast.classify.metrics import CUTOFFS, Propensity, measure
+from tae_fast.classify.networks import randomness
 from tae_fast.classify.networks.batch import Batch
-from tae_fast.classify.networks.head import Targets
+from tae_fast.classify.networks.losses import Targets
 from tae_fast.classify.networks.network import WordNetwork
-from tae_fast.classify.networks.pretrained import Memory, PretrainedTAE
 from tae_fast.classify.networks.scorer import NetworkScorer
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.storage.format import Description
@@ -31,39 +32,49 @@ from tae_fast.classify.training.learner import Learner
 from tae_fast.classify.training.optimizers import RowAdagrad
 from tae_fast.classify.training.progress import Say, shown
 from tae_fast.classify.training.shortlist import Shortlists
+from tae_fast.classify.training.splitting import Split
 
-SORTED_AT_ONCE = 16  # batches, where documents of like lengths go together
-PROBES = 300  # The level of the logits is measured on so many training texts.
-RECENCY = 3  # snapshot n weighs in the average about as n ** (RECENCY - 1)
-TIES = 20  # epochs in which a tie counts as progress: a few documents are soon all right, while the scores still grow
-DIVERGED = 10.0  # times the loss of knowing nothing. A rate that is merely high overshoots by less, and recovers.
+SORTED_AT_ONCE = 16  # For a network that pads, the documents of this many batches are sorted by length together.
+SNAPSHOT_STEPS = 128  # The moving average takes in the weights after each epoch, and at least this often.
+RECENCY = 3  # Snapshot n weighs in the average about as n ** (RECENCY - 1).
+BEST_EPOCH_SNAPSHOTS = 6  # While the held-out documents are learned, the best epoch counts as this many snapshots.
+LEVEL_TEXTS = 300  # The level of the logits is measured on this many training texts.
+DIVERGED = 10.0  # A loss of this many times that of knowing nothing has diverged. A merely high rate overshoots less.
+HELD_OUT_EPOCH = 1 << 32  # The passes over the held-out documents are seeded as the epoch of this number.
 
 
-def seed(settings: Settings, epoch: int, device: torch.device) -> None:
+def seeded(settings: Settings, epoch: int, device: torch.device) -> torch.Generator:
     """Each epoch has a seed of its own, so a resumed run needs no generator's state. Epoch 0 starts the weights."""
-    devices.seed(int(np.random.SeedSequence([settings.seed, epoch]).generate_state(1)[0]), device)
-
-
-def divide(count: int, settings: Settings, hold_out: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The documents that the epochs learn from, and those that are held out for validation."""
-    if hold_out and count < 2:
-        raise InputError("training needs at least 2 documents, since one is held out for validation")
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(settings.seed)).numpy()
-    held = min(settings.validation_size, max(1, count // 5)) if hold_out else 0
-    return order[held:], order[:held]
+    return devices.seed(int(np.random.SeedSequence([settings.seed, epoch]).generate_state(1)[0]), device)
 
 
 def label_frequencies(description: Description) -> Tensor:
-    """[labels]: the share of the training documents that have each."""
+    """For each label, the share of the training documents that have it."""
     return torch.tensor(list(description.label_counts.values())) / description.documents
 
 
+def _permuted(values: np.ndarray, generator: torch.Generator) -> np.ndarray:
+    return values[torch.randperm(len(values), generator=generator).numpy()]
+
+
+def _in_batches(documents: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(documents, range(size, len(documents), size))
+
+
+class Weight(NamedTuple):
+    """A tensor of the state dict that training changes. Without averaging, its two copies are the same memory."""
+
+    name: str
+    average: Tensor  # This copy is in `Trainer.model`.
+    current: Tensor  # This copy is in `Trainer.network`.
+
+
 class Trainer:
-    """Trains a network that is already on its device, an epoch at a time, and then finishes it.
+    """Trains a model an epoch at a time, and then finishes it.
 
     The optimizers change `self.network`. What is validated and saved is `self.model`. Where the recipe averages, that
-    is a moving average of the network, which does what a falling rate does and needs no fixed end. Otherwise the two
-    are one object.
+    is a moving average of the network, which does what a falling learning rate does but needs no fixed end. Otherwise
+    the two are one object.
     """
 
     def __init__(
@@ -72,41 +83,38 @@ class Trainer:
         vocabulary: Vocabulary,
         model: WordNetwork,
         corpus: Corpus,
-        validation: Corpus | None = None,
+        split: Split,
         texts: Texts | None = None,
     ) -> None:
-        """`texts` are those of `corpus`, if they are already split."""
-        self.description, self.vocabulary, self.model, self.network = description, vocabulary, model, model
-        self.settings, self.run = settings, _ = description.settings, description.run
+        """`model` is already on its device. `texts` are those of `corpus`, if they are already split into words."""
+        settings = self.settings = description.settings
+        self.description, self.run, self.vocabulary = description, description.run, vocabulary
         self.recipe = recipes.BY_NAME[settings.recipe]
-        self.network.eval().embedding.requires_grad_(not (self.run.vectors or settings.encoder))
+        self.model = self.network = model.eval()
+        model.embedding.requires_grad_(not (self.run.vectors or settings.encoder))
         if self.recipe.averages:
-            frozen = {id(weight): weight for weight in self.network.parameters() if not weight.requires_grad}
-            self.network = copy.deepcopy(self.network, frozen)
-            for lstm in (each for each in self.network.modules() if isinstance(each, nn.LSTM)):
-                lstm.flatten_parameters()  # cuDNN wants them in one buffer, which a copy has lost
+            shared = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+            # `to` lets a layer lay out its weights again as its kernels want them, which a copy loses.
+            self.network = copy.deepcopy(model, shared).to(self.device)
         self.learner = Learner(self.network, settings.precision)
         self.optimizers = self.recipe.optimizers(self.network, settings)
-        self.best: dict[str, Tensor] = {}  # the best epoch's weights that change, on the host
+        self.best: dict[str, Tensor] = {}  # The best epoch's `_weights`, on the CPU.
+        self._has_cache = False
 
-        self.training, self.held_out = divide(len(corpus.texts), settings, validation is None)
-        held_out = self.held_out.tolist()
-        self.validation = validation or Corpus(
-            [corpus.texts[i] for i in held_out], [corpus.labels[i] for i in held_out]
-        )
-        if not self.run.history:
-            self.run.margin = self.recipe.margin(len(self.validation.texts))
-        self.probes = [corpus.texts[i] for i in self.training[:PROBES].tolist()] * settings.damp_repeats
+        self.split = split
+        self.steps_per_epoch = math.ceil(len(split.training) / settings.batch_size)
+        self.level_documents = corpus.select(split.training[:LEVEL_TEXTS].tolist())
+        self.labels = Lists.number(corpus.labels, description.label_counts)[0]
         texts = texts or Texts.read(corpus.texts, vocabulary)
         if settings.word_drop:
             draws = np.random.default_rng(settings.seed).random(len(texts.tokens.values))
             texts = replace(texts, tokens=texts.tokens.where(draws >= settings.word_drop))
         self.documents, self.cuts = Documents.of(texts, vocabulary, settings), texts.cuts
-        self.labels = Lists.number(corpus.labels, description.label_counts)[0]
-        self.steps_per_epoch = math.ceil(len(self.training) / settings.batch_size)
-        head, self.shortlists = self.network.head, None
-        if 0 < settings.shortlist < head.out_features:
-            self.shortlists = Shortlists(label_frequencies(description).numpy(), settings.shortlist, head.groups)
+        # A GPU multiplies all labels faster than it picks some.
+        self.gradient_floor = settings.gradient_floor if self.device.type == "cpu" else 0.0
+        self.shortlists = None
+        if self.gradient_floor and 0 < settings.shortlist < model.head.out_features:
+            self.shortlists = Shortlists(label_frequencies(description).numpy(), settings.shortlist, model.head.groups)
 
     def classifier(self) -> Classifier:
         """The model as a classifier. It shares the model's weights, and so follows further training."""
@@ -118,172 +126,164 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
-        settings, done = self.settings, len(self.run.history)
-        if done >= settings.epochs or not (done and settings.patience):
-            return done >= settings.epochs
-        improved = 1 + int(np.argmax([epoch["nDCG@5"] for epoch in self.run.history]))
-        return done - max(improved, min(self.run.last_within(0), TIES)) >= settings.patience
+        """Whether the run has had all its epochs, or has gone `patience` epochs without a better one."""
+        scores, patience = [epoch["nDCG@5"] for epoch in self.run.history], self.settings.patience
+        since_better = len(scores) - 1 - scores.index(max(scores)) if scores else 0
+        return len(scores) >= self.settings.epochs or 0 < patience <= since_better
 
-    def shuffle(self, documents: np.ndarray) -> list[np.ndarray]:
-        """These documents in batches."""
-        size, order = self.settings.batch_size, documents[torch.randperm(len(documents)).numpy()]
+    @property
+    def learns_held_out(self) -> bool:
+        return bool(self.settings.final_passes and len(self.split.held_out))
+
+    def _weights(self) -> Iterator[Weight]:
+        current = self.network.state_dict(keep_vars=True)
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+                yield Weight(name, tensor.data, current[name].data)
+
+    def shuffle(self, documents: np.ndarray, generator: torch.Generator) -> list[np.ndarray]:
+        """The documents with these indices, in random batches."""
+        size, order = self.settings.batch_size, _permuted(documents, generator)
         if not self.settings.reads_order:
-            return np.split(order, range(size, len(order), size))
+            return _in_batches(order, size)
         lengths = self.documents.tokens.lengths[order]
-        order = order[np.lexsort((lengths, np.arange(len(order)) // (SORTED_AT_ONCE * size)))]
-        batches = np.split(order, range(size, len(order), size))
-        return [batches[number] for number in torch.randperm(len(batches)).tolist()]
+        batches = _in_batches(order[np.lexsort((lengths, np.arange(len(order)) // (SORTED_AT_ONCE * size)))], size)
+        return [batches[number] for number in _permuted(np.arange(len(batches)), generator)]
 
-    def update(self, chosen: np.ndarray) -> Tensor:
-        """A step on these documents. Returns the mean loss of a document's label."""
-        settings, head = self.settings, self.network.head
+    def update(self, chosen: np.ndarray, generator: torch.Generator) -> Tensor:
+        """Takes a step on the `chosen` documents. Returns the mean loss of a pair of a document and a label."""
         mine = self.learner.share(chosen)
         labels, pairs = self.labels[mine], len(chosen) * len(self.description.label_counts)
         targets = Targets(torch.from_numpy(labels.owners), torch.from_numpy(labels.values).long())
-        floor = settings.gradient_floor if head.weight.is_cpu else 0.0  # a GPU multiplies faster than it picks
-        if floor and self.shortlists:
-            targets = self.shortlists.draw(targets, len(mine))
-        scale = self.recipe.loss_scale(pairs)
-        loss = self.learner.learn(Batch.of(self.documents, mine), targets, scale, floor)
+        if self.shortlists:
+            targets = self.shortlists.draw(targets, generator)
+        batch, scale = Batch.of(self.documents, mine), self.recipe.loss_scale(pairs)
+        with randomness.using(generator):
+            loss, row_gradients = self.learner.backward(batch, targets, scale, self.gradient_floor)
         for optimizer in self.optimizers.each():
-            optimizer.step()
+            optimizer.step(row_gradients)
         return loss / (scale * pairs)
 
-    def _weights(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each weight that training changes: its name, the model's, and the optimizers'. They may be the same."""
-        own = self.network.state_dict(keep_vars=True)
-        for name, weight in self.model.state_dict(keep_vars=True).items():
-            if weight.requires_grad or not isinstance(weight, nn.Parameter):
-                yield name, weight.data, own[name].data
+    def _steps(
+        self, batches: list[np.ndarray], generator: torch.Generator, snapshots: range, epochs: float
+    ) -> Iterator[Tensor]:
+        """Takes a step on each batch, and yields its loss.
 
-    def _steps(self, batches: list[np.ndarray], snapshots: int, earlier: int, epochs: float) -> Iterator[Tensor]:
-        """Updates that amount to so many `epochs`, yielding each loss. The average has had `earlier` snapshots."""
+        The `snapshots` with these numbers are spread evenly over the steps. At each, the average takes in the current
+        weights, and the word vectors decay: over all the steps, by as much as in so many `epochs`.
+        """
         self.network.train()
-        self.learner.reseed()
-        decay, words = self.settings.word_decay * epochs, self.optimizers.words
+        generator = self.learner.own_generator(generator)
+        decay, words = self.settings.word_decay * epochs / len(snapshots), self.optimizers.words
         for number, chosen in enumerate(batches):
-            loss, taken = self.update(chosen), number * snapshots // len(batches)
-            if (number + 1) * snapshots // len(batches) > taken:
-                for _, average, weight in self._weights() if self.recipe.averages else ():
-                    average.lerp_(weight, RECENCY / (RECENCY + earlier + taken))
+            loss, taken = self.update(chosen, generator), number * len(snapshots) // len(batches)
+            if (number + 1) * len(snapshots) // len(batches) > taken:
+                for weight in self._weights() if self.recipe.averages else ():
+                    weight.average.lerp_(weight.current, RECENCY / (RECENCY + snapshots[taken]))
                 if decay and isinstance(words, RowAdagrad):
-                    words.decay(decay / snapshots)
+                    words.decay(decay)
             yield loss
         self.network.eval()
 
     def steps(self) -> Iterator[Tensor]:
-        """The next epoch's updates, yielding each loss."""
-        settings, done = self.settings, len(self.run.history)
-        seed(settings, done + 1, self.device)
-        snapshots = min(settings.snapshots, self.steps_per_epoch)
-        return self._steps(self.shuffle(self.training), snapshots, done * snapshots, 1)
+        """Takes the next epoch's steps, and yields each loss."""
+        done, each = len(self.run.history), math.ceil(self.steps_per_epoch / SNAPSHOT_STEPS)
+        generator = seeded(self.settings, done + 1, self.device)
+        batches = self.shuffle(self.split.training, generator)
+        return self._steps(batches, generator, range(done * each, (done + 1) * each), epochs=1)
 
-    def _remember_states(self, say: Say | None) -> None:
-        """A frozen encoder encodes each text once. The batches are fixed, so a resumed run rounds as the first did."""
-        network, size = self.network, self.settings.batch_size
-        if isinstance(network, PretrainedTAE) and network.backbone.frozen and network.memory is None:
-            network.memory = self.model.memory = memory = Memory()  # type: ignore[assignment]
-            order = self.training[self.documents.tokens.lengths[self.training].argsort(kind="stable")]
-            batches = (Batch.of(self.documents, chosen) for chosen in np.split(order, range(size, len(order), size)))
-            scorer = NetworkScorer(self.model, self.vocabulary, self.settings)
-            validation, _ = scorer.read([self.vocabulary.split(text)[0] for text in self.validation.texts])
-            validating = [batch for _, batch in scorer.batches(validation)]
-            for batch in shown(chain(batches, validating), "encoding", self.steps_per_epoch + len(validating), say):
-                if batch and batch.longest and not memory.add(network, batch):
-                    break
+    def _fill_cache(self, say: Say | None) -> None:
+        """Lets frozen layers see each text once. The batches are fixed, so a resumed run rounds as the first did."""
+        if self._has_cache or not self.model.wants_cache:
+            return
+        self._has_cache, training = True, self.split.training
+        by_length = training[self.documents.tokens.lengths[training].argsort(kind="stable")]
+        batches = (Batch.of(self.documents, chosen) for chosen in _in_batches(by_length, self.settings.batch_size))
+        scorer = NetworkScorer(self.model, self.vocabulary, self.settings)
+        validation, _ = scorer.read([self.vocabulary.split(text)[0] for text in self.split.validation.texts])
+        validating = [batch for _, batch in scorer.batches(validation)]
+        for batch in shown(chain(batches, validating), "encoding", self.steps_per_epoch + len(validating), say):
+            if batch.longest and not self.model.cache_states(batch):
+                break
 
-    def _learn(self, steps: Iterator[Tensor], title: str, total: int, say: Say | None, when: str) -> float:
-        """Runs the steps and returns their mean loss, unless that or a weight shows that training has diverged."""
-        self._remember_states(say)
+    def _run_steps(self, steps: Iterator[Tensor], title: str, total: int, say: Say | None, when: str) -> float:
+        """Runs `total` steps under this title, and returns their mean loss. If they diverge, the error says `when`."""
+        self._fill_cache(say)
         losses = torch.stack(list(shown(steps, title, total, say)))
-        loss, first = self.learner.whole(torch.stack([losses.mean(), losses[0]]))
+        loss, first_loss = self.learner.batch_losses(torch.stack([losses.mean(), losses[0]]))
         self._round_tables()
-        chances = label_frequencies(self.description).clamp(max=1 - 1 / (self.description.documents + 1))
-        ignorant = (torch.special.entr(chances) + torch.special.entr(1 - chances)).mean().item()
-        sums = torch.stack([weight.sum().float() for _, weight, _ in self._weights()])
-        limit = max(DIVERGED * ignorant, 2 * (self.run.history[0]["loss"] if self.run.history else first))
+        frequencies = label_frequencies(self.description).clamp(max=1 - 1 / (self.description.documents + 1))
+        loss_of_guessing = (torch.special.entr(frequencies) + torch.special.entr(1 - frequencies)).mean().item()
+        limit = max(DIVERGED * loss_of_guessing, 2 * (self.run.history[0]["loss"] if self.run.history else first_loss))
+        sums = torch.stack([weight.average.sum().float() for weight in self._weights()])
         if not (loss <= limit < math.inf and sums.isfinite().all()):
             raise SettingError(f"training diverged {when}, which was not saved; try a lower {{}}", "learning_rate")
         return loss
 
     def _round_tables(self) -> None:
-        parts = self.model.parts()
-        for table in parts.words + parts.labels if self.settings.half_tables else ():
+        """Rounds the model's two large tables to float16, so that validation sees the weights that are saved."""
+        groups = self.model.parameter_groups()
+        for table in groups.words + groups.labels if self.settings.half_tables else ():
             for rows in table.data.split(4096):
                 rows.copy_(rows.half())
 
     def validate(self) -> dict[str, float]:
-        classifier, truth = self.classifier(), self.validation.labels
-        _, columns = top_scores(classifier, self.validation.texts, max(CUTOFFS))
+        classifier, validation = self.classifier(), self.split.validation
+        _, columns = top_scores(classifier, validation.texts, max(CUTOFFS))
         rankings = classifier.ranker.labels[columns].tolist()
-        return measure(truth, rankings, Propensity(classifier.label_counts, self.description.documents))
+        return measure(validation.labels, rankings, Propensity(classifier.label_counts, self.description.documents))
 
     def epoch(self, say: Say | None = None) -> dict[str, float]:
-        """Trains and validates, and adds the result to the run's history."""
+        """Trains and validates for one epoch, and returns its entry in the run's history."""
         number = len(self.run.history) + 1
         title = f"epoch {number}/{self.settings.epochs}"
-        loss = self._learn(self.steps(), title, self.steps_per_epoch, say, f"in epoch {number}")
-        self.run.history.append(
-            {"steps": number * self.steps_per_epoch, "loss": loss, **self.learner.agree(self.validate)}
-        )
+        loss = self._run_steps(self.steps(), title, self.steps_per_epoch, say, f"in epoch {number}")
+        scores = self.learner.validate_once(self.validate)
+        self.run.history.append({"steps": number * self.steps_per_epoch, "loss": loss, **scores})
         if self.run.best_epoch == number:
-            self.keep_as_best()
+            for name, average, _ in self._weights():
+                self.best[name] = self.best[name].copy_(average) if name in self.best else average.to("cpu", copy=True)
         return self.run.history[-1]
 
-    def keep_as_best(self) -> None:
-        for name, weight, _ in self._weights():
-            self.best[name] = self.best[name].copy_(weight) if name in self.best else weight.to("cpu", copy=True)
-
     def _learn_held_out(self, say: Say | None) -> None:
-        """From the best epoch on, among as many other documents, so that those are not forgotten.
-
-        A few steps at the whole rate would bring back the noise that averaging took out. That is worth it only as far
-        as the held-out documents are a large share.
-        """
-        settings, held_out = self.settings, self.held_out
-        for _, average, weight in self._weights():
-            weight.copy_(average)
+        """Trains on the held-out documents, mixed with as many training documents so that those are not forgotten."""
+        passes, training, held_out = self.settings.final_passes, self.split.training, self.split.held_out
+        for weight in self._weights():
+            weight.current.copy_(weight.average)
+        # Whole steps would bring back the noise that averaging took out, which only a large held-out share repays.
         for optimizer in self.optimizers.each():
-            optimizer.slow_down(min(max(1, len(self.training) / (5 * len(held_out))), 4))
-        seed(settings, 1 << 32, self.device)
-        others = self.training[torch.randperm(len(self.training)).numpy()]
-        others = np.resize(others, (settings.final_passes, len(held_out)))
-        batches = [batch for each in others for batch in self.shuffle(np.concatenate([held_out, each]))]
-        # The best epoch stays in the average, as if it were two snapshots.
-        steps = self._steps(batches, settings.final_passes, 2, others.size / len(self.training))
-        self._learn(steps, "held-out documents", len(batches), say, "on the held-out documents")
-
-    @property
-    def learns_held_out(self) -> bool:
-        return bool(self.settings.final_passes and len(self.held_out))
+            optimizer.slow_down(min(max(1, len(training) / (5 * len(held_out))), 4))
+        generator = seeded(self.settings, HELD_OUT_EPOCH, self.device)
+        others = np.resize(_permuted(training, generator), (passes, len(held_out)))
+        batches = [batch for each in others for batch in self.shuffle(np.concatenate([held_out, each]), generator)]
+        snapshots = range(BEST_EPOCH_SNAPSHOTS, BEST_EPOCH_SNAPSHOTS + passes)
+        steps = self._steps(batches, generator, snapshots, epochs=others.size / len(training))
+        self._run_steps(steps, "held-out documents", len(batches), say, "on the held-out documents")
 
     def finish(self, say: Say | None = None) -> None:
         """Goes back to the best epoch, calibrates it on documents that it has not seen, and only then learns those."""
-        for name, weight, _ in self._weights():
-            weight.copy_(self.best[name])
-        self._remember_states(say)
-        if self.learner.first:
-            calibration = calibrate(self.classifier(), self.validation.texts, self.validation.labels)
+        for weight in self._weights():
+            weight.average.copy_(self.best[weight.name])
+        self._fill_cache(say)
+        if self.learner.is_first:
+            calibration = calibrate(self.classifier(), self.split.unseen, self.split.groups)
             self.description = self.description._replace(calibration=calibration)
         if self.learns_held_out:
-            with level_kept(self.classifier(), self.model.head, self.probes):
+            with level_kept(self.classifier(), self.model.head, self.level_documents):
                 self._learn_held_out(say)
-            self._round_tables()
-        self.model.__dict__.pop("memory", None)
-        for weight in self.model.parameters():
-            weight.__dict__.pop("inbox", None)
+        self.model.clear_cache()
 
     def _optimizer_states(self) -> Iterator[tuple[str, Tensor]]:
-        names = {weight: name for name, weight in self.network.named_parameters()}
+        names: dict[Tensor, str] = {weight: name for name, weight in self.network.named_parameters()}
         for optimizer in self.optimizers.each():
             for weight, state in optimizer.state.items():
-                yield from ((f"{names[weight]}/{part}", value) for part, value in state.items())  # type: ignore[index]
+                yield from ((f"{names[weight]}/{part}", value) for part, value in state.items())
 
     def state(self) -> dict[str, Tensor]:
-        """What going on needs beside the folder's weights, which are the best epoch's until the run is finished."""
+        """What resuming needs beside the folder's weights. Those are the best epoch's until `finish` changes them."""
         state, last_is_best = dict(self._optimizer_states()), self.run.best_epoch == len(self.run.history)
-        for name, average, weight in self._weights():
-            state[f"{name}/weight"] = weight
+        for name, average, current in self._weights():
+            state[f"{name}/weight"] = current
             if self.learns_held_out:
                 state[f"{name}/best"] = self.best[name]
             if self.recipe.averages and not last_is_best:
@@ -291,12 +291,12 @@ class Trainer:
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Into a trainer whose model has the folder's weights."""
+        """Loads a `state` into a new trainer whose model has the folder's weights."""
         for name, value in self._optimizer_states():
-            value.copy_(state.get(name, value))  # a weight that never had a gradient may have no state
+            value.copy_(state.get(name, value))  # A weight that never had a gradient may have no state.
         last_is_best = self.run.best_epoch == len(self.run.history)
-        for name, average, weight in self._weights():
+        for name, average, current in self._weights():
             self.best[name] = state[f"{name}/best"] if self.learns_held_out else average.to("cpu", copy=True)
             if self.recipe.averages:
                 average.copy_(self.best[name] if last_is_best else state[f"{name}/average"])
-            weight.copy_(state[f"{name}/weight"])
+            current.copy_(state[f"{name}/weight"])

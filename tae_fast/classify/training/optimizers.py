@@ -1,6 +1,6 @@
-"""What changes the weights, and its state as plain tensors.
+"""The optimizers, whose state is plain tensors.
 
-These are not `torch.optim.Optimizer`s: two take gradients by rows, and that class spends a second importing a compiler.
+They are not `torch.optim.Optimizer`s: two take a `RowGradient`, and that class spends a second importing a compiler.
 """
 
 from collections.abc import Iterable
@@ -10,22 +10,25 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from tae_fast.classify import native
-from tae_fast.classify.networks.rows import RowGradient, inbox, open_inbox, sent
+from tae_fast.classify.devices import to_device
+from tae_fast.classify.networks.rows import RowGradient, RowGradients
 
-BETAS, EPSILON = (0.9, 0.999), 1e-8  # Adam's
+BETAS = 0.9, 0.999  # These are torch's defaults for Adam.
+EPSILON = 1e-8
 
 
 class Optimizer:
-    """`state` holds for each weight the tensors that a resumed run needs. A step uses up the gradients."""
+    """`state` holds for each weight the tensors that a resumed run needs."""
 
     state: dict[Tensor, dict[str, Tensor]]
     rate: float
 
     def slow_down(self, factor: float) -> None:
-        """From now on, what has been learned changes less."""
+        """Shortens all later steps, the more the larger `factor` is. A factor of 1 changes nothing."""
         self.rate /= factor**2
 
-    def step(self) -> None:
+    def step(self, row_gradients: RowGradients) -> None:
+        """Uses up the gradients of its weights: those in `grad`, and the sparse ones in `row_gradients`."""
         raise NotImplementedError
 
 
@@ -39,7 +42,7 @@ class Adam(Optimizer):
         self.state = {each: _moments(each, torch.zeros((), device=each.device)) for each in weights}
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, row_gradients: RowGradients) -> None:
         grads = {weight: weight.grad for weight in self.state if weight.grad is not None}
         parts = {name: [self.state[weight][name] for weight in grads] for name in ("exp_avg", "exp_avg_sq", "step")}
         adam(
@@ -63,21 +66,19 @@ class Adam(Optimizer):
 
 
 class RowOptimizer(Optimizer):
-    """For one table. A row without a gradient costs nothing."""
+    """Trains one table. A row without a gradient costs nothing."""
 
     def __init__(self, table: Tensor, state: dict[str, Tensor]) -> None:
         self.table, self.state = table, {table: state}
-        open_inbox(table)
 
     @torch.no_grad()
-    def step(self) -> None:
-        table, box = self.table, inbox(self.table)
-        assert box is not None
+    def step(self, row_gradients: RowGradients) -> None:
+        table = self.table
         if table.grad is not None:
-            box.append(RowGradient.of(torch.arange(len(table)), table.grad))
+            self.update(RowGradient.of(torch.arange(len(table)), table.grad), **self.state[table])
             table.grad = None
-        while box:
-            self.update(box.pop(), **self.state[table])
+        if table in row_gradients:
+            self.update(row_gradients.pop(table), **self.state[table])
 
     def update(self, gradient: RowGradient, **state: Tensor) -> None:
         raise NotImplementedError
@@ -92,7 +93,7 @@ class RowAdam(RowOptimizer):
 
     def update(self, gradient: RowGradient, **state: Tensor) -> None:
         (rows, grad), steps = gradient.summed(), int(state["step"].add_(1))
-        rows = sent(rows, grad.device)
+        rows = to_device(rows, grad.device)
         mean = state["exp_avg"].index_select(0, rows).lerp_(grad, 1 - BETAS[0])
         square = state["exp_avg_sq"].index_select(0, rows).lerp_(grad.square_(), 1 - BETAS[1])
         state["exp_avg"].index_copy_(0, rows, mean)
@@ -114,21 +115,21 @@ class RowAdagrad(RowOptimizer):
 
     def update(self, gradient: RowGradient, **state: Tensor) -> None:
         if native.takes(self.table):
-            return gradient.natively(self.table, self.squares, self.rate, self.epsilon)
+            return gradient.apply_natively(self.table, self.squares, self.rate, self.epsilon)
         rows, grad = gradient.summed()
-        rows = sent(rows, grad.device)
+        rows = to_device(rows, grad.device)
         squares = self.squares.index_select(0, rows) + grad.square().mean(1)
         self.squares.index_copy_(0, rows, squares)
         self.table.index_add_(0, rows, grad.mul_((-self.rate / (squares.sqrt() + self.epsilon))[:, None]))
 
     def slow_down(self, factor: float) -> None:
-        """A row that has had no gradient yet keeps its rate."""
+        """Raises the sums of squares, so that a row that has had no gradient yet keeps its whole rate."""
         self.squares *= factor**2
 
     @torch.no_grad()
     def decay(self, strength: float) -> None:
-        """Follows the gradient of `strength` / 2 times the sum of squares, at each row's own rate, after some steps.
+        """Weight decay: follows the gradient of `strength` / 2 times the squared weights, at each row's own rate.
 
-        A row that has had little gradient shrinks most. This passes over every row, so it is for once in many steps.
+        A row that has had little gradient shrinks most. This passes over every row, so call it once in many steps.
         """
         self.table.mul_((-strength * self.rate / (self.squares.sqrt() + self.epsilon)).exp()[:, None])

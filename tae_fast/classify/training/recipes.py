@@ -1,40 +1,27 @@
-"""A recipe owns what the user leaves open: the settings, the first weights, the optimizers and the loss's scale."""
+"""A recipe decides what the user leaves open: the settings, the first weights, the optimizers and the loss's scale."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tae_fast.classify.data.vocabulary import FIRST_WORD
-from tae_fast.classify.networks.baselines import AttentionXML
-from tae_fast.classify.networks.models import VanillaTAE
 from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.settings import Settings
+from tae_fast.classify.training.counting import Counts
 from tae_fast.classify.training.optimizers import Adam, Optimizer, RowAdagrad, RowAdam
 
-MOST_WORDS, MOST_RUNS = 60_000, 30_000
-FEW_TOKENS = 20_000  # below this, even a word that comes once is worth a row
-LONG_TEXT = 64  # words on average, from which a text is taken to be a title or a lead, and a body
-MANY_LABELS = 2_000  # from here on, the head's backward is worth sampling
-SHORTLIST = 4_096
-KEYWORD_F1 = 0.5
-
-
-class Counts(NamedTuple):
-    """All that a recipe knows of a corpus."""
-
-    documents: int
-    labels: int
-    distinct: float  # words in a document, on average
-    words: Counter[str]
-    runs: Callable[[], Counter[str]]
-    keyword_f1: Callable[[], float]  # how well one word each predicts the labels
+MAX_WORDS = 60_000
+MAX_NGRAMS = 30_000
+SMALL_CORPUS = 20_000  # In a corpus of fewer tokens, even a word that comes once is worth a vector.
+MANY_LABELS = 2_000  # From this many labels on, sampling the head's gradient is faster than computing it all.
+SHORTLIST = 4_096  # A step draws this many labels beside its true ones.
 
 
 class Optimizers(NamedTuple):
-    """One for each of a network's `Parts` that has weights to train."""
+    """One for each of a network's `ParameterGroups` that has weights to train."""
 
     words: Optimizer | None
     labels: Optimizer | None
@@ -46,60 +33,58 @@ class Optimizers(NamedTuple):
         return [optimizer for optimizer in self if optimizer]
 
 
-def _adam(weights: list[Any], rate: float) -> Adam | None:
+def _adam(weights: list[Tensor], rate: float) -> Adam | None:
     return Adam(weights, rate) if weights else None
 
 
 class Recipe:
-    """The paper's, of its section 5.4: the defaults of `Settings`, and Adam on the mean loss."""
+    """The paper's recipe, from its section 5.4: the defaults of `Settings`, and Adam on the mean loss.
 
-    averages = False  # whether the model is a moving average of the weights
-    spread = 0.1  # the standard deviation at which learned word vectors start
+    In the methods that choose settings, `options` are those that the user gave, and `given` is a `Settings` with them.
+    The user's options win over whatever is returned.
+    """
+
+    averages = False  # Whether the model is a moving average of the trained weights.
+    vector_std = 0.1  # Learned word vectors start with this standard deviation.
 
     def before_reading(self, given: Settings) -> dict[str, Any]:
-        """The settings that decide how the texts are read."""
+        """The settings that decide how the texts are split into words."""
         return {}
 
     def after_reading(
         self, given: Settings, options: Mapping[str, Any], counts: Counts, frozen_vectors: bool
     ) -> dict[str, Any]:
-        return {"prior_for_unknown": True, "calibrate": True}
+        """All other settings. The word vectors are frozen if they come from a file or a pretrained encoder."""
+        return {"prior_for_unknown": True, "calibrate": True, "copies_together": True}
 
-    def held_out(self, documents: int) -> int:
-        return Settings.validation_size
-
-    def margin(self, validated: int) -> float:
-        """Of `Run`, for so many validation documents."""
-        return 0.0
-
-    def start_vectors(self, table: Tensor, given: Mapping[int, Tensor]) -> float:
-        """A row that is not `given` gets a random vector of their scale, which is returned."""
-        known = torch.stack(list(given.values())) if given else None
-        spread = self.spread if known is None else known.square().mean().sqrt().item()
-        table.uniform_(-(3**0.5) * spread, 3**0.5 * spread)  # several times faster to draw than normal numbers
+    def start_vectors(self, table: Tensor, pretrained: Mapping[int, Tensor]) -> float:
+        """Fills `table` with the `pretrained` rows and random ones of the same standard deviation, which it returns."""
+        known = torch.stack(list(pretrained.values())) if pretrained else None
+        std = self.vector_std if known is None else known.square().mean().sqrt().item()
+        table.uniform_(-math.sqrt(3) * std, math.sqrt(3) * std)  # Normal numbers take several times as long to draw.
         if known is not None:
-            table[list(given)] = known
-        table[:FIRST_WORD] = 0  # training may never meet the unknown word, which must then say nothing
-        return spread
+            table[list(pretrained)] = known
+        table[:FIRST_WORD] = 0  # Training may never meet the unknown word, which must then say nothing.
+        return std
 
-    def start(self, network: WordNetwork, settings: Settings, frequencies: Tensor, spread: float) -> None:
-        """Starts all but the word vectors, whose scale is `spread`."""
+    def start(self, network: WordNetwork, settings: Settings, frequencies: Tensor, vector_std: float) -> None:
+        """Sets the other first weights. `frequencies` has the share of the documents that have each label."""
         network.head.start_at(frequencies if network.head.out_features > 1 else frequencies.mean())
-        if settings.encoder:  # so that no noise from a random head reaches the encoder in the first steps
+        if settings.encoder:  # A random head would send noise into the encoder in the first steps.
             network.head.weight.zero_()
 
     def optimizers(self, network: WordNetwork, settings: Settings) -> Optimizers:
-        parts, rate = network.parts(), settings.learning_rate
+        groups, rate = network.parameter_groups(), settings.learning_rate
         return Optimizers(
-            words=RowAdam(parts.words[0], rate) if parts.words else None,
-            labels=_adam(parts.labels, rate),
-            transformer=_adam(parts.transformer, settings.encoder_learning_rate if settings.encoder else rate),
+            words=RowAdam(groups.words[0], rate) if groups.words else None,
+            labels=_adam(groups.labels, rate),
+            transformer=_adam(groups.transformer, settings.encoder_learning_rate if settings.encoder else rate),
             prior=None,
-            rest=_adam(parts.rest, rate),
+            rest=_adam(groups.rest, rate),
         )
 
     def loss_scale(self, pairs: int) -> float:
-        """For a batch with so many pairs of a document and a label."""
+        """The factor on the summed loss of a batch that has so many pairs of a document and a label."""
         return 1 / pairs
 
 
@@ -107,104 +92,95 @@ def _clip(value: int, lowest: int, highest: int) -> int:
     return max(lowest, min(value, highest))
 
 
-def fewest_uses(words: Counter[str]) -> int:
-    """That make a word or a run of letters worth a row, in a corpus of these words."""
-    return 1 if words.total() < FEW_TOKENS else 2
-
-
-def _worth_a_row(found: Counter[str], counts: Counts, most: int) -> int:
-    fewest = fewest_uses(counts.words)
-    return _clip(sum(count >= fewest for count in found.values()), 1, most)
-
-
 class Fast(Recipe):
-    """The default. docs/models.md gives the reason for each of its parts."""
+    """The default recipe. docs/models.md gives the reason for each of its parts, and what each rule is worth."""
 
     averages = True
-    spread = 0.03
-    # RowAdagrad's rate, as a multiple of Adam's, and its epsilon.
-    words, labels = (25, 0.3), (20, 0.1)
-    transformer = 0.1  # its share of the rate: at the whole, with no warm-up, BertXML collapses
-    prior = 0.25, 2.5  # likewise, on short texts and on long ones
-    short_prior, long_prior = (1.0, 1.0, 0.0, 0.0), (1.0, 1.0, -0.4, 0.3)  # the first weights of `TRAITS`
+    vector_std = 0.03
+    # The rates are multiples of the setting `learning_rate`.
+    word_rate = 25
+    label_rate = 20
+    prior_rate = 2.5
+    transformer_rate = 0.1  # At the whole rate, with no warm-up, BertXML collapses.
+    word_epsilon = 0.3  # Adagrad adds this to the root of a word's sum of squares.
+    label_epsilon = 0.1
 
     def before_reading(self, given: Settings) -> dict[str, Any]:
         return {} if given.reads_order else {"max_length": None, "words": "pairs"}
 
-    def held_out(self, documents: int) -> int:
-        return _clip(documents // 20, 100, 1_500)
-
-    def margin(self, validated: int) -> float:
-        return 1 / validated  # one document's luck must not undo an epoch's learning
-
-    def schedule(self, given: Settings, options: Mapping[str, Any], documents: int, labels: int) -> dict[str, Any]:
-        """The settings that follow from the size of the corpus, and leave the network's shape alone."""
-        largest = 32 if given.reads_order else 256 if documents < 1 << 15 else 512
-        batch_size = _clip(1 << (documents // 80).bit_length(), 8, largest)
-        epochs, patience = _clip(200_000 // documents, 4, 100), _clip(30_000 // documents, 2, 10)
-        if given.encoder:  # it learns in fewer epochs, and each costs far more
-            epochs, patience = min(epochs, 10), 2
-        return {
-            "epochs": epochs,
-            "patience": 0 if "epochs" in options else patience,
-            "batch_size": batch_size,
-            "snapshots": _clip(documents // batch_size // 40, 1, 4),
-            "gradient_floor": 0.02 if labels >= MANY_LABELS or options.get("shortlist") else 0.0,
-            "shortlist": SHORTLIST if labels >= 3 * SHORTLIST and given.model != "attentionxml" else 0,
-            "final_passes": 3,
-        }
-
     def after_reading(
         self, given: Settings, options: Mapping[str, Any], counts: Counts, frozen_vectors: bool
     ) -> dict[str, Any]:
-        long, bags = counts.words.total() >= LONG_TEXT * counts.documents, not given.reads_order
-        # A word's gradient is its share of the document's, so long texts bear less decay.
-        decay = min(counts.documents / 3, 100.0, 600_000 / counts.documents, 4_000 / counts.distinct)
-        may_choose = bags and long and "gate" not in options  # only the summed head has one
-        head = options.get("head") or ("topic" if may_choose and counts.keyword_f1() >= KEYWORD_F1 else "summed")
-        chosen = {
-            "head": head,
-            "topics": 32 if head == "topic" else 8,
+        return {
+            **super().after_reading(given, options, counts, frozen_vectors),
+            **self._network(given, options, counts),
+            **self._vocabulary(given, options, counts, frozen_vectors),
+            **self._schedule(given, options, counts),
+        }
+
+    def _network(self, given: Settings, options: Mapping[str, Any], counts: Counts) -> dict[str, Any]:
+        # Two labels of a document compete for attention if they share a topic, which happens to one pair in `topics`.
+        label_pairs = counts.labels_per_document * (counts.labels_per_document - 1) / 2
+        return {
+            "head": "summed" if "gate" in options else "topic",  # Only the summed head has a gate.
+            "topics": _clip(round(label_pairs), 4, 32),
             "gate": "feature",
             "attention_dim": 32,
             "embedding_dim": 256,
-            "vocabulary_size": MOST_WORDS if frozen_vectors else _worth_a_row(counts.words, counts, MOST_WORDS),
-            "learning_rate": 2e-3,
-            "word_dropout": 0.0 if given.encoder else 0.2 if frozen_vectors else 0.3 if head == "topic" else 0.5,
-            "word_decay": decay if bags and not frozen_vectors else 0.0,
-            "feature_dropout": 0.1 if long and head == "summed" else 0.3,
-            "damp_repeats": bags,
-            "word_prior": bags,
-            "leading_words": 10 if long else 0,
+            "word_dropout": 0.0 if given.encoder else 0.3,
+            "feature_dropout": 0.3,
+            "damp_repeats": not given.reads_order,
+            "word_prior": not given.reads_order,
             "normalize": True,
             "own_outputs": True,
             "half_tables": not given.encoder,
         }
-        if not frozen_vectors and "letter_runs" not in options:
-            chosen["letter_runs"] = _worth_a_row(counts.runs(), counts, MOST_RUNS)
-        chosen |= self.schedule(given, options, counts.documents, counts.labels)
-        return chosen | super().after_reading(given, options, counts, frozen_vectors)
 
-    def start(self, network: WordNetwork, settings: Settings, frequencies: Tensor, spread: float) -> None:
-        super().start(network, settings, frequencies, spread)
+    def _vocabulary(
+        self, given: Settings, options: Mapping[str, Any], counts: Counts, frozen_vectors: bool
+    ) -> dict[str, Any]:
+        if frozen_vectors:
+            return {"vocabulary_size": MAX_WORDS}
+        min_count = 1 if counts.words.total() < SMALL_CORPUS else 2
+        chosen: dict[str, Any] = {"vocabulary_size": _clip(counts.words.at_least(min_count), 1, MAX_WORDS)}
+        if "letter_runs" not in options:
+            chosen["letter_runs"] = _clip(counts.ngrams.at_least(min_count), 1, MAX_NGRAMS)
+        if not given.reads_order:
+            # A word's gradient is its share of the document's, so long texts bear less decay.
+            by_length = 4_000 / counts.distinct_words_per_document
+            chosen["word_decay"] = min(counts.documents / 3, 60.0, by_length)
+        return chosen
+
+    def _schedule(self, given: Settings, options: Mapping[str, Any], counts: Counts) -> dict[str, Any]:
+        documents = counts.documents
+        epochs, patience = _clip(200_000 // documents, 4, 100), _clip(30_000 // documents, 2, 10)
+        if given.encoder:  # It learns in fewer epochs, and each costs far more.
+            epochs, patience = min(epochs, 10), 2
+        return {
+            "epochs": epochs,
+            "patience": 0 if "epochs" in options else patience,
+            "batch_size": _clip(2 ** round(math.log2(documents / 64)), 8, 32 if given.reads_order else 512),
+            "learning_rate": 2e-3,
+            "validation_size": _clip(documents // 20, 100, 1_500),
+            "gradient_floor": 0.02 if counts.labels >= MANY_LABELS or options.get("shortlist") else 0.0,
+            "shortlist": SHORTLIST if counts.labels >= 3 * SHORTLIST and given.model != "attentionxml" else 0,
+            "final_passes": 3,
+        }
+
+    def start(self, network: WordNetwork, settings: Settings, frequencies: Tensor, vector_std: float) -> None:
+        super().start(network, settings, frequencies, vector_std)
         network.head.weight.zero_()
-        if isinstance(network, AttentionXML):
-            network.queries.normal_()  # small ones would all attend alike
-        if isinstance(network, VanillaTAE):
-            if spread:  # so that the keys start alike at any scale of the vectors
-                network.get_parameter("encoders.0.key_weight").mul_(0.3 / spread)
-            if network.prior is not None:
-                network.prior.copy_(torch.tensor(self.long_prior if settings.leading_words else self.short_prior))
+        network.sharpen_attention(vector_std)
 
     def optimizers(self, network: WordNetwork, settings: Settings) -> Optimizers:
-        parts, rate = network.parts(), settings.learning_rate
-        layers = settings.encoder_learning_rate if settings.encoder else rate * self.transformer
+        groups, rate = network.parameter_groups(), settings.learning_rate
+        transformer_rate = settings.encoder_learning_rate if settings.encoder else rate * self.transformer_rate
         return Optimizers(
-            words=RowAdagrad(parts.words[0], rate * self.words[0], self.words[1]) if parts.words else None,
-            labels=RowAdagrad(parts.labels[0], rate * self.labels[0], self.labels[1]),
-            transformer=_adam(parts.transformer, layers),
-            prior=_adam(parts.prior, rate * self.prior[bool(settings.leading_words)]),
-            rest=_adam(parts.rest, rate),
+            words=RowAdagrad(groups.words[0], rate * self.word_rate, self.word_epsilon) if groups.words else None,
+            labels=RowAdagrad(groups.labels[0], rate * self.label_rate, self.label_epsilon),
+            transformer=_adam(groups.transformer, transformer_rate),
+            prior=_adam(groups.prior, rate * self.prior_rate),
+            rest=_adam(groups.rest, rate),
         )
 
     def loss_scale(self, pairs: int) -> float:

@@ -1,9 +1,7 @@
 """A new run's trainer: its settings, vocabulary and first weights."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +13,20 @@ from tae_fast.classify.data import vectors
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.data.documents import Texts
 from tae_fast.classify.data.lists import Lists
-from tae_fast.classify.data.vocabulary import Vocabulary, count_ngrams
+from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.errors import InputError, SettingError
+from tae_fast.classify.networks import randomness
 from tae_fast.classify.networks.catalog import build
+from tae_fast.classify.networks.network import WordNetwork
 from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import RECIPES, Settings
 from tae_fast.classify.storage.format import Description, Run
 from tae_fast.classify.training import recipes
-from tae_fast.classify.training.keywords import keyword_f1
-from tae_fast.classify.training.loop import Trainer, divide, label_frequencies, seed
+from tae_fast.classify.training.counting import Counts
+from tae_fast.classify.training.loop import Trainer, seeded
+from tae_fast.classify.training.splitting import split
 
+# Each of these groups of options applies only to some networks.
 FOR_TOPICS = "head", "topics", "per_topic", "gate", "attention_dim"
 FOR_WORDS = "model", "embedding_dim", "vocabulary_size", "letter_runs", "words", "word_drop", "vectors"
 FOR_ENCODERS = "freeze_encoder", "encoder_learning_rate"
@@ -52,29 +54,20 @@ def _check(options: Mapping[str, Any], given: Settings, frozen_vectors: bool) ->
         raise SettingError("{} is for learned vectors, and those of {} are frozen", "letter_runs", "vectors")
 
 
-def has_one_label_each(corpus: Corpus, options: Mapping[str, Any]) -> bool:
+def _has_one_label_each(corpus: Corpus, options: Mapping[str, Any]) -> bool:
     single = all(len(labels) == 1 for labels in corpus.labels)
     if options.get("single_label") and not single:
         raise SettingError("{} needs exactly one label for each training text", "single_label")
     return options.get("single_label", single)
 
 
-def count_words(texts: Texts) -> Counter[str]:
-    counts = np.bincount(texts.tokens.values, minlength=len(texts.words))
-    return Counter(dict(zip(texts.words, counts.tolist(), strict=True)))
-
-
-def rarities(texts: Texts, words: list[str]) -> list[float]:
-    """Each word's inverse document frequency, smoothed as scikit-learn does."""
-    found = np.log((1 + len(texts.tokens)) / (1 + np.bincount(texts.bags[0].values))) + 1
-    return list(map(dict(zip(texts.words, found.round(2).tolist(), strict=True)).__getitem__, words))
-
-
-def _vocabulary(settings: Settings, texts: Texts, counts: recipes.Counts) -> Vocabulary:
-    words = [word for word, _ in counts.words.most_common(settings.vocabulary_size)]
-    runs = [run for run, _ in counts.runs().most_common(settings.letter_runs)] if settings.letter_runs else []
-    rare = rarities(texts, words) if settings.word_prior else []
-    return Vocabulary(words, runs, settings.words, settings.max_length, rare)
+def _label_counts(corpus: Corpus, learned: np.ndarray) -> dict[str, int]:
+    """For each label of the `learned` documents, in alphabetical order, how many of them have it."""
+    labels, names = Lists.number(corpus.labels)
+    counts = np.bincount(labels[learned].values, minlength=len(names)).tolist()
+    if not any(counts):
+        raise InputError("only the documents that are held out for validation have labels")
+    return {name: count for name, count in sorted(zip(names, counts, strict=True)) if count}
 
 
 def start(
@@ -85,45 +78,43 @@ def start(
     backend: str = "auto",
     device: torch.device | str = "cpu",
 ) -> Trainer:
-    """`options` are the settings that the user gave, and vectors set the embedding's width."""
+    """`options` are the settings that the user gave. The recipe chooses the others."""
     given = Settings(**{"recipe": RECIPES[0], **options})
     _check(options, given, bool(vector_file))
-    recipe, size = recipes.BY_NAME[given.recipe], len(corpus.texts)
-    first = {"validation_size": recipe.held_out(size), "single_label": has_one_label_each(corpus, options)}
-    given = replace(given, **{**recipe.before_reading(given), **first, **options})
-    training, held_out = divide(size, given, validation is None)
+    recipe, single_label = recipes.BY_NAME[given.recipe], _has_one_label_each(corpus, options)
+    given = replace(given, **{**recipe.before_reading(given), "single_label": single_label, **options})
     if given.encoder:
         model, reader = encoders.fetch(given.encoder, options.get("max_length"))
     texts = Texts.read(corpus.texts, reader if given.encoder else Vocabulary([], [], given.words, given.max_length))
     if not texts.words:
         raise InputError("the training texts hold no word")
 
-    words, (labels, names) = count_words(texts), Lists.number(corpus.labels)
-    runs = cache(lambda: count_ngrams(words))
-    counts = recipes.Counts(
-        size, len(names), len(texts.bags[1]) / size, words, runs, lambda: keyword_f1(texts.bags[0], labels)
-    )
+    counts = Counts(corpus, texts)
     chosen = recipe.after_reading(given, options, counts, bool(vector_file or given.encoder))
     settings = replace(given, **{**chosen, **options})
-    learned = np.concatenate([training, held_out]) if settings.final_passes else training
-    having = np.bincount(labels[learned].values, minlength=len(names)).tolist()
-    if not (label_counts := {name: count for name, count in sorted(zip(names, having, strict=True)) if count}):
-        raise InputError("only the documents that are held out for validation have labels")
+    parts = split(corpus, validation, settings)
+    learned = np.concatenate([parts.training, parts.held_out]) if settings.final_passes else parts.training
+    label_counts = _label_counts(corpus, learned)
 
-    run, found = Run(corpus.digest(), None, 0, validation=validation.digest() if validation else None), {}
-    seed(settings, 0, torch.device("cpu"))
+    run, pretrained = Run(corpus.digest(), None, 0, validation=validation.digest() if validation else None), {}
+    vocabulary: Vocabulary = reader if settings.encoder else counts.vocabulary(settings)
     if settings.encoder:
         width = model.get_input_embeddings().embedding_dim
         settings = replace(settings, max_length=reader.limit, embedding_dim=width, vocabulary_size=len(reader))
-        vocabulary: Vocabulary = reader
-        network: Any = encoders.build(settings, model, len(label_counts), backend)
-    else:
-        vocabulary = _vocabulary(settings, texts, counts)
-        if vector_file:
-            found = vectors.read_vectors(vector_file, vocabulary.tokens, settings.words)
-            settings = replace(settings, embedding_dim=len(next(iter(found.values()))))
-            run.vectors, run.words_with_vectors = vectors.digest(found), len(found)
-        network = build(settings, len(vocabulary), len(label_counts), backend)
+    elif vector_file:
+        found = vectors.read_vectors(vector_file, vocabulary.tokens, settings.words)
+        settings = replace(settings, embedding_dim=len(next(iter(found.values()))))
+        run.vectors, run.words_with_vectors = vectors.digest(found), len(found)
+        pretrained = {vocabulary.tokens[word]: torch.from_numpy(vector) for word, vector in found.items()}
+
+    with randomness.using(seeded(settings, 0, torch.device("cpu"))), randomness.redirected(), torch.no_grad():
+        network: WordNetwork
+        if settings.encoder:
+            network, vector_std = encoders.build(settings, model, len(label_counts), backend), 0.0
+        else:
+            network = build(settings, len(vocabulary), len(label_counts), backend)
+            vector_std = recipe.start_vectors(network.embedding.weight, pretrained)
+        recipe.start(network, settings, torch.tensor(list(label_counts.values())) / len(learned), vector_std)
     description = Description(
         settings=settings,
         run=run,
@@ -137,9 +128,4 @@ def start(
         label_names={},
         encoder=encoders.describe(vocabulary, network) if settings.encoder else None,
     )
-    with torch.no_grad():
-        rows = {vocabulary.tokens[word]: torch.from_numpy(vector) for word, vector in found.items()}
-        spread = 0.0 if settings.encoder else recipe.start_vectors(network.embedding.weight, rows)
-        recipe.start(network, settings, label_frequencies(description), spread)
-    network.to(device)
-    return Trainer(description, vocabulary, network, corpus, validation, texts)
+    return Trainer(description, vocabulary, network.to(device), corpus, parts, texts)

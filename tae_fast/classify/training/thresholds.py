@@ -5,6 +5,7 @@ gives the labels above it.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tae_fast.classify.scoring.calibration import Calibration, Curve
 STARTS = 0.03, 0.1, 0.3, 0.8
 Z = 1.96  # Each of the four starts errs at most 2.5% of the time, so together they err at most one time in ten.
 MAX_LABELS_PER_HIT = 50  # A precision stops giving more labels where fewer than one in so many is right.
+NO_EVIDENCE = Calibration(threshold=0.5, precisions=((0.0, 0.5),))  # It promises no precision above 0.
 
 
 def _earlier_in_group(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -83,7 +85,7 @@ def tune(
     cuts = np.flatnonzero(scores > following)  # No threshold can part equal scores.
     given, right = cuts + 1, hits.cumsum()[cuts]
     if not right.any():
-        return Calibration(curve, 0.5, ((0.0, 0.5),))
+        return replace(NO_EVIDENCE, curve=curve)
     thresholds = (scores[cuts] + following[cuts]) / 2
     f1 = 2 * right / (given + true)
 

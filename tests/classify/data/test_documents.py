@@ -53,7 +53,7 @@ def test_a_word_s_features_are_its_count_idf_and_place():
     assert batch.offsets.tolist() == [0, 3, 3], "a word of which nothing is known is left out"
     rain, fog = [math.log(1 + math.log(3)), math.log(1.5), 0, 1], [0, math.log(4), math.log(1 + 64 / 32), 0]
     brain = [0, math.log(4), math.log(1 + 66 / 32), 0]  # it has only n-grams, and counts as the rarest
-    assert batch.traits.T.numpy() == pytest.approx(np.array([rain, fog, brain]))
+    assert batch.token_features.T.numpy() == pytest.approx(np.array([rain, fog, brain]))
 
 
 def test_a_batch_holds_each_of_its_words_once():

@@ -4,8 +4,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.testing import assert_close
 
 from tae_fast.classify.networks import head as module
-from tae_fast.classify.networks.head import LabelHead, Targets
-from tae_fast.classify.networks.rows import inbox, open_inbox
+from tae_fast.classify.networks import losses
+from tae_fast.classify.networks.head import LabelHead
+from tae_fast.classify.networks.losses import Targets, binary_cross_entropy
 
 
 def problem(documents, width, labels, dtype, groups=1):
@@ -34,7 +35,7 @@ def plain(head, features, truth):
 
 
 def ours(head, features, truth, floor=0.0):
-    return with_gradients(head.loss(features, Targets(*truth.nonzero().T), 0.5, floor), head, features)
+    return with_gradients(binary_cross_entropy(head, features, Targets(*truth.nonzero().T), 0.5, floor), head, features)
 
 
 @pytest.mark.parametrize("labels, groups", [(12, 1), (12, 4), (13, 4), (3, 8)])
@@ -47,7 +48,7 @@ def test_a_label_reads_its_group(labels, groups):
 @pytest.mark.parametrize("sizes, dtype", [((7, 5, 1000), torch.float64), ((128, 64, 9000), torch.float32)])
 def test_the_loss_is_binary_cross_entropy(sizes, dtype, groups, monkeypatch):
     if dtype == torch.float64:
-        monkeypatch.setattr(module, "CACHED_LOGITS", 2000)
+        monkeypatch.setattr(losses, "CACHED_LOGITS", 2000)
     head, features, truth = problem(*sizes, dtype, groups)
     for labelled in truth, 0 * truth:
         for found, expected in zip(ours(head, features, labelled), plain(head, features, labelled), strict=True):
@@ -62,15 +63,16 @@ def test_the_sampled_loss_is_sparse_and_unbiased(groups):
     for part in 1, 2, 3:  # noise without bias falls as the root of the draws
         samples = torch.stack([draw[part] for draw in draws])
         assert (samples.mean(0) - exact[part]).norm() < 0.25 * (samples[0] - exact[part]).norm()
-    open_inbox(head.weight)
-    head.loss(features, Targets(*truth.nonzero().T), floor=0.05).backward()
-    [gradient] = inbox(head.weight)
+    binary_cross_entropy(
+        head, features, Targets(*truth.nonzero().T), floor=0.05, row_gradients=(sparse := {})
+    ).backward()
+    gradient = sparse[head.weight]
     assert head.weight.grad is None and len(gradient.rows) < truth.numel() / 5
 
 
 @pytest.mark.parametrize("groups", [1, 7, 1003])
 def test_gradients_above_the_floor_are_exact(groups, monkeypatch):
-    monkeypatch.setattr(module, "CACHED_LOGITS", 2000)
+    monkeypatch.setattr(losses, "CACHED_LOGITS", 2000)
     head, features, truth = problem(7, 5, 1000, torch.float64, groups)
     assert_close(ours(head, features, truth, 1e-9), plain(head, features, truth))
 
@@ -78,7 +80,7 @@ def test_gradients_above_the_floor_are_exact(groups, monkeypatch):
 @pytest.mark.parametrize("groups", [1, 6])
 @pytest.mark.parametrize("labels, k", [(3, 3), (1000, 1), (1003, 5), (2500, 5), (2500, 1200)])
 def test_top_is_topk(labels, k, groups, monkeypatch):
-    monkeypatch.setattr(module, "MOST_LOGITS", 7 * 1001)
+    monkeypatch.setattr(module, "MAX_LOGITS", 7 * 1001)
     head, features, _ = problem(7, 5, labels, torch.float64, groups)
     assert_close(head.top(features, k), tuple(logits_of(head, features).detach().topk(k)))
 
@@ -89,4 +91,4 @@ def test_no_tensor_is_as_large_as_batch_times_labels():
         for floor in 0.0, 0.5:
             ours(head, features, truth, floor)
         head.top(features, 5)
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * module.MOST_LOGITS < truth.numel()
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * module.MAX_LOGITS < truth.numel()

@@ -17,9 +17,8 @@ from tae_fast.classify.networks.backbones import BiLSTM, Convolutions
 from tae_fast.classify.networks.baselines import max_pool
 from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.networks.catalog import build
-from tae_fast.classify.networks.head import Targets
+from tae_fast.classify.networks.losses import Targets
 from tae_fast.classify.networks.network import Normalize
-from tae_fast.classify.networks.rows import inbox, open_inbox
 from tae_fast.classify.settings import MODELS, Settings
 
 LENGTHS = 19, 0, 1, 7, 8
@@ -55,9 +54,9 @@ def test_a_packed_batch_gives_the_padded_logits_loss_and_gradients(model):
     gradients = torch.autograd.grad(expected, weights)
     loss = network.loss(packed(batch), Targets(*truth.nonzero().T), 1 / truth.numel())
     assert_close([loss, *torch.autograd.grad(loss, weights)], [expected, *gradients])
-    open_inbox(table := network.embedding.weight)
-    network.loss(packed(batch), Targets(*truth.nonzero().T), 1 / truth.numel()).backward()
-    [rows] = inbox(table)
+    with network.sparse_gradients() as sparse:
+        network.loss(packed(batch), Targets(*truth.nonzero().T), 1 / truth.numel()).backward()
+    rows = sparse[table := network.embedding.weight]
     assert table.grad is None
     assert_close(rows.dense(len(table)), gradients[[id(weight) for weight in weights].index(id(table))])
     assert_close(tuple(network.top(packed(batch), 2)), tuple(logits.detach().topk(2)))
@@ -67,8 +66,8 @@ def test_a_packed_batch_gives_the_padded_logits_loss_and_gradients(model):
 @pytest.mark.parametrize("word_dropout", [0.0, 0.5])
 def test_vanilla_scores_each_word_once_unless_tokens_have_their_own_dropout(word_dropout):
     network, batch = small("vanilla", word_dropout=word_dropout), packed([torch.tensor([5, 7, 5, 5])])
-    assert len(network.calls(batch)[0][0]) == 2
-    assert len(network.train().calls(batch)[0][0]) == (2 if word_dropout else 4)
+    assert len(network.encoder_inputs(batch)[0][0]) == 2
+    assert len(network.train().encoder_inputs(batch)[0][0]) == (2 if word_dropout else 4)
 
 
 def test_normalized_features_lose_their_scale_and_what_they_share():
@@ -188,13 +187,13 @@ def test_in_the_topic_head_a_label_reads_its_own_topic(model, topics):
     network, batch = small(model, head="topic", topics=topics), documents()
     rows = []
     for document in batch:
-        pairs = zip(network.encoders, network.calls(pad_batch([document])), strict=True)
+        pairs = zip(network.encoders, network.encoder_inputs(pad_batch([document])), strict=True)
         vectors = torch.cat([attended(layer, states[0, : len(document)]) for layer, (states, _) in pairs], 1)
         rows.append((vectors[torch.arange(5) % topics] * network.head.weight).sum(1) + network.head.bias)
     logits, truth = torch.stack(rows), torch.rand(len(batch), 5).round().double()
     assert_close([network(pad_batch(batch)), network(packed(batch))], [logits] * 2)
     assert_close(network.top(packed(batch), 2), tuple(logits.detach().topk(2)))
-    weights = [weight for part in network.parts() for weight in part]
+    weights = [weight for part in network.parameter_groups() for weight in part]
     assert len(weights) == sum(weight.requires_grad for weight in network.parameters())
     expected = nn.functional.binary_cross_entropy_with_logits(logits, truth, reduction="sum")
     loss = network.loss(packed(batch), Targets(*truth.nonzero().T))
@@ -211,12 +210,14 @@ def test_a_bag_without_a_learned_prior_is_its_words_repeated_as_release_0_2_did(
     assert_close(network(batch), network(torch.tensor([[2, 3, 3, 4, 4, 4, 4]])))
 
 
-def test_the_learned_prior_weighs_a_bag_s_traits():
+def test_the_learned_prior_weighs_a_bag_s_token_features():
     settings = {"damp_repeats": True, "word_prior": True, "head": "topic", "topics": 5}
     network, batch = small("vanilla", **settings), bag("a a b" + " a" * 20 + " c", **settings)
     nn.init.normal_(network.prior)
-    assert batch.traits.shape == (len(TOKEN_FEATURES), 3)
-    expected = attended(network.encoders[0], network.embedding.weight[2:5], network.prior @ batch.traits.double())[None]
+    assert batch.token_features.shape == (len(TOKEN_FEATURES), 3)
+    expected = attended(
+        network.encoders[0], network.embedding.weight[2:5], network.prior @ batch.token_features.double()
+    )[None]
     features, grad = network.features(batch), torch.randn_like(expected)
     assert_close(features, expected)
     assert_close(*(torch.autograd.grad(each, network.prior, grad) for each in (features, expected)))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -71,7 +73,7 @@ def test_scores_mean_what_they_say_on_new_documents_and_keep_the_ranking(single,
     calibrated, answers = model.evaluate(*test), model.predict(test[0], threshold="precision=0.6")
     hits = [label in truth for answer, truth in zip(answers, test[1], strict=True) for label in answer.labels]
     assert len(hits) > 300 and np.mean(hits) >= 0.6
-    model.calibration = Calibration(threshold=model.threshold)
+    model = replace(model, description=model.description._replace(calibration=Calibration(threshold=model.threshold)))
     plain = model.evaluate(*test)
     assert calibrated["calibration error"] < min(0.09, plain["calibration error"])
     assert calibrated["nDCG@5"] == pytest.approx(plain["nDCG@5"], abs=1e-3)

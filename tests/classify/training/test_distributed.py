@@ -20,7 +20,7 @@ from torch import nn
 from classify.paths import TINY
 from tae_fast.classify.cli.main import main
 from tae_fast.classify.errors import SettingError
-from tae_fast.classify.networks import head
+from tae_fast.classify.networks import losses
 from tae_fast.classify.networks.dropout import Dropout
 from tae_fast.classify.storage import plot
 from tae_fast.classify.training import distributed, loop, optimizers, recipes
@@ -32,7 +32,7 @@ WORDS = ["--embedding-dim", "8"]
 CASES = {
     "fast": WORDS,
     "paper": [*WORDS, "--recipe", "paper"],
-    "sparse head": WORDS,
+    "sparse head": [*WORDS, "--head", "summed"],
     "topic head": [*WORDS, "--head", "topic", "--topics", "3"],
     "shortlist": [*WORDS, "--head", "topic", "--topics", "2", "--shortlist", "2"],
     "convolutions": [*WORDS, "--model", "tae-xmlcnn", "--topics", "2"],
@@ -54,9 +54,9 @@ def without_chance(case):
         patch.setattr(optimizers, "EPSILON", 1e-4)
         if case == "sparse head":  # labels above a fixed chance have a gradient
             patch.setattr(recipes, "MANY_LABELS", 1)
-            patch.setattr(head, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
+            patch.setattr(losses, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
         if case == "shortlist":  # all labels, by way of a list, since each rank draws its own
-            patch.setattr(head, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
+            patch.setattr(losses, "_thresholds", lambda floor, count: torch.full((count,), -1.0).numpy())
             patch.setattr(loop, "Shortlists", lambda shares, _, groups: Shortlists(shares, len(shares), groups))
         yield
 
@@ -80,9 +80,15 @@ def run_rank():
             patch.setenv("TORCHELASTIC_RESTART_COUNT", str(next(calls)))
             return join(device)
 
+        generators, own_generator = [], distributed.Replica.own_generator
+
+        def watched_generator(replica, shared):
+            generators.append(own_generator(replica, shared))
+            return generators[-1]
+
         def watched_epoch(trainer, say=None):
             result = epoch(trainer, say)
-            seen.update(weights=trainer.network.state_dict(), draw=torch.rand(()))
+            seen.update(weights=trainer.network.state_dict(), draw=generators[-1].initial_seed())
             return result
 
         def destroy_as_last_owner(destroy=torch.distributed.destroy_process_group):
@@ -91,6 +97,7 @@ def run_rank():
 
         patch.setattr(torch.distributed, "destroy_process_group", destroy_as_last_owner)
         patch.setattr(distributed, "join", join_as_if_restarted)
+        patch.setattr(distributed.Replica, "own_generator", watched_generator)
         patch.setattr(loop.Trainer, "epoch", watched_epoch)
         data = TINY if rank == "0" else "only the first rank reads"
         for case, options in CASES.items():
@@ -106,11 +113,11 @@ def run_rank():
         assert train("diverged", *WORDS, "--recipe", "paper", "--learning-rate", "1e30") == (rank == "0")
         update = loop.Trainer.update
 
-        def fatal_update(trainer, chosen):
+        def fatal_update(trainer, chosen, generator):
             if rank == "1" and trainer.run.history and len(chosen) == 1:  # within the second epoch
                 print(KILLING, file=sys.stderr, flush=True)
                 os.kill(os.getpid(), signal.SIGKILL)
-            return update(trainer, chosen)
+            return update(trainer, chosen, generator)
 
         patch.setattr(loop.Trainer, "update", fatal_update)
         train("killed", *WORDS)

@@ -23,7 +23,7 @@ ROWS = {
     "bake the bread with butter": "food",
     "the train left the station": "travel",
 }
-FIVE = Corpus(list(ROWS) * 8, [[label] for label in ROWS.values()] * 8)
+FIVE = Corpus([f"{text} {number}" for number in range(8) for text in ROWS], [[label] for label in ROWS.values()] * 8)
 
 
 def trained(corpus, **options):
@@ -57,8 +57,6 @@ def losses(options, data, backend, device, count):
 )
 def test_the_first_losses_follow_the_reference_s(target, data, options):
     count = 50
-    if target.name == "fallback":
-        pytest.skip("this target is the reference itself")
     if target.simulated:
         count, options = 3, {**options, "batch_size": 3, "max_length": 64}
     run = tuple(options.items()), data
@@ -83,7 +81,10 @@ def test_unknown_text_gets_the_labels_frequencies_and_mostly_unknown_text_no_sur
     classifier = trained(FIVE, recipe=recipe, epochs=30, batch_size=8, single_label=False).classifier()
     texts = ["zzz qqq", "rain and fog all day", "", "Завтра будет солнечно", "zzz qqq www the"]
     chances = torch.from_numpy(classifier.predict_proba(texts))
-    assert_close(chances[[0, 2, 3]], torch.tensor([list(classifier.label_counts.values())] * 3) / classifier.documents)
+    assert_close(
+        chances[[0, 2, 3]],
+        torch.tensor([list(classifier.label_counts.values())] * 3) / classifier.description.documents,
+    )
     assert chances[1].max() > 0.9
     assert chances[4].max() <= 0.25
     for predictor in classifier, classifier.frozen():
@@ -134,23 +135,25 @@ def test_a_run_that_is_resumed_for_more_epochs_equals_one_that_planned_them(
 def test_validation_is_held_out_and_word_drop_removes_its_share():
     corpus = Corpus([f"w{index} " * 20 for index in range(1100)], [["a"]] * 1100)
     whole, dropped = (start({"recipe": "paper", "embedding_dim": 2, "word_drop": share}, corpus) for share in (0, 0.3))
-    assert dropped.validation == whole.validation
-    held_out = {int(text.split()[0][1:]) for text in whole.validation.texts}
-    assert (len(held_out), len(whole.training)) == (200, 900)
-    assert held_out.isdisjoint(whole.documents.tokens[whole.training].values.tolist())
-    assert len(whole.documents.tokens[whole.training].values) == 18_000
-    assert len(dropped.documents.tokens[whole.training].values) == pytest.approx(0.7 * 18_000, rel=0.02)
-    assert sum(len(part.batch.word_of_token) for part in dropped.validation_parts) == 200 * 20
+    assert dropped.split.validation == whole.split.validation
+    held_out = {int(text.split()[0][1:]) for text in whole.split.validation.texts}
+    assert (len(held_out), len(whole.split.training)) == (200, 900)
+    assert held_out.isdisjoint(whole.documents.tokens[whole.split.training].values.tolist())
+    assert len(whole.documents.tokens[whole.split.training].values) == 18_000
+    assert len(dropped.documents.tokens[whole.split.training].values) == pytest.approx(0.7 * 18_000, rel=0.02)
+    assert sum(len(text.split()) for text in dropped.split.validation.texts) == 200 * 20
     own = start({"embedding_dim": 2}, corpus, FIVE)
-    assert (own.validation, own.run.validation, len(own.training)) == (FIVE, FIVE.digest(), 1100)
+    assert (own.split.validation, own.run.validation, len(own.split.training)) == (FIVE, FIVE.digest(), 1100)
 
 
 def test_backbones_get_every_document_once_in_batches_of_like_lengths():
     lengths = np.random.default_rng(0).integers(1, 100, 1000)
-    trainer = start({"model": "xmlcnn", "embedding_dim": 2}, Corpus(["a " * n for n in lengths], [["a"]] * 1000))
-    batches, lengths = trainer.shuffle(trainer.training), trainer.documents.tokens.lengths
-    assert sorted(np.concatenate(batches)) == sorted(trainer.training) and len(trainer.training) >= 800
-    assert sum(len(batch) * lengths[batch].max() for batch in batches) < 1.15 * lengths[trainer.training].sum()
+    trainer = start(
+        {"model": "xmlcnn", "embedding_dim": 2}, Corpus([f"a{at} " * n for at, n in enumerate(lengths)], [["a"]] * 1000)
+    )
+    batches, lengths = trainer.shuffle(trainer.split.training, torch.Generator()), trainer.documents.tokens.lengths
+    assert sorted(np.concatenate(batches)) == sorted(trainer.split.training) and len(trainer.split.training) >= 800
+    assert sum(len(batch) * lengths[batch].max() for batch in batches) < 1.15 * lengths[trainer.split.training].sum()
 
 
 @pytest.mark.parametrize("options, stops", [({}, True), ({"epochs": 20}, False), ({"epochs": 20, "patience": 2}, True)])
@@ -166,24 +169,29 @@ def test_the_best_epoch_is_the_last_with_the_highest_ndcg():
     assert Run("", None, 0, [{"nDCG@5": score} for score in (0.1, 0.5, 0.5, 0.4)]).best_epoch == 3
 
 
-def test_the_fast_recipe_counts_a_loss_of_under_one_document_as_a_tie():
-    for recipe, best in ("fast", 2), ("paper", 1):
-        run = start({"recipe": recipe, "embedding_dim": 2}, FIVE).run  # 8 documents validate
-        run.history = [{"nDCG@5": score} for score in (0.9, 0.8, 0.7)]
-        assert run.best_epoch == best
+def test_a_run_of_version_3_keeps_its_margin_for_ties():
+    assert Run("", None, 0, [{"nDCG@5": score} for score in (0.9, 0.8, 0.7)], margin=0.125).best_epoch == 2
+
+
+@pytest.mark.parametrize("labels_each, topics", [(1, 4), (5, 10), (12, 32)])
+def test_the_fast_recipe_takes_the_topic_head_with_a_topic_for_each_pair_of_labels(labels_each, topics):
+    corpus = Corpus(FIVE.texts, [[f"l{first + n:02}" for n in range(labels_each)] for first in range(40)])
+    settings = start({"embedding_dim": 2}, corpus).settings
+    assert (settings.head, settings.topics) == ("topic", topics)
+    assert start({"embedding_dim": 2, "head": "summed"}, corpus).model.head.groups == 1
 
 
 def test_the_paper_s_recipe_is_its_section_5_4():
     settings = start({"recipe": "paper"}, FIVE).settings
     chosen = {name: value for name, value in vars(settings).items() if value != getattr(Settings, name)}
-    assert chosen == dict.fromkeys(["single_label", "prior_for_unknown", "calibrate"], True)
+    assert chosen == dict.fromkeys(["single_label", "prior_for_unknown", "calibrate", "copies_together"], True)
 
 
 def test_the_fast_recipe_follows_the_counts_and_yields_to_options():
-    often = "often " * (recipes.FEW_TOKENS // 20)
+    often = "often " * (recipes.SMALL_CORPUS // 20)
     small, large = (Corpus([often + "twice twice once", *[often] * n], [["a"], *[["b"]] * n]) for n in (9, 400))
     few, many = (start({"embedding_dim": 2}, corpus).classifier() for corpus in (small, large))
-    assert few.settings.batch_size <= many.settings.batch_size and few.vocabulary.words == ["often", "twice", "once"]
+    assert few.settings.batch_size <= many.settings.batch_size and few.vocabulary.words == ["often", "once", "twice"]
     vocabulary = many.vocabulary
     assert (vocabulary.words, " onc" in vocabulary.ngrams, "twic" in vocabulary.ngrams) == (
         ["often", "twice"],
@@ -208,7 +216,7 @@ def test_errors_name_settings_and_no_flags(tmp_path):
 def test_only_the_fast_vanilla_tae_forgets_a_word_that_it_never_trains_on(options, decays):
     corpus = Corpus([f"w{index}" for index in range(50)], [["a"], ["b"]] * 25)
     trainer = start({"embedding_dim": 8, **options}, corpus)
-    vector = trainer.network.embedding.weight.detach()[trainer.vocabulary.tokens[trainer.validation.texts[0]]]
+    vector = trainer.network.embedding.weight.detach()[trainer.vocabulary.tokens[trainer.split.validation.texts[0]]]
     before = vector.clone()
     trainer.epoch()
     assert vector.norm() < 0.1 * before.norm() if decays else torch.equal(vector, before)
@@ -219,7 +227,7 @@ def test_the_documents_that_a_model_counts_are_those_that_it_learned(recipe):
     texts, labels = [f"alpha{i} beta{i} gamma{i} " * 2 for i in range(60)], [f"tag{i}" for i in range(60)]
     model = fit(texts, labels, recipe=recipe, progress=False, **{"fast": {}, "paper": {"epochs": 1}}[recipe])
     learned = {"fast": 60, "paper": 48}[recipe]
-    assert model.documents == len(model.labels) == learned and set(model.label_counts.values()) == {1}
+    assert model.description.documents == len(model.labels) == learned and set(model.label_counts.values()) == {1}
     if recipe == "fast":
         assert sum(found.labels == [label] for found, label in zip(model.predict(texts), labels, strict=True)) >= 58
 
@@ -233,7 +241,14 @@ def test_a_run_that_diverges_to_a_finite_loss_is_refused(recipe, rate):
 
 def test_a_single_step_that_overflows_the_tables_is_refused():
     with pytest.raises(InputError, match="diverged in epoch 1"):
-        fit(FIVE.texts, FIVE.labels, validation=(FIVE.texts, FIVE.labels), learning_rate=1e6, epochs=1, batch_size=40)
+        fit(
+            FIVE.texts,
+            FIVE.labels,
+            validation=(list(ROWS), list(ROWS.values())),
+            learning_rate=1e6,
+            epochs=1,
+            batch_size=40,
+        )
 
 
 @pytest.mark.parametrize(

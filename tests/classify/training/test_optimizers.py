@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tae_fast.classify.networks.rows import RowGradient, deliver
+from tae_fast.classify.networks.rows import RowGradient
 from tae_fast.classify.training.optimizers import Adam, RowAdagrad, RowAdam
 
 
@@ -16,9 +16,9 @@ def test_row_adagrad_treats_dense_and_repeated_rows_alike(dtype):
         weight = torch.zeros(3, 2, dtype=dtype, requires_grad=True)
         optimizer = RowAdagrad(weight, 0.5, 0.1)
         for _ in range(2):
-            weight.grad = grad.clone() if dense else deliver(weight, repeated)
-            optimizer.step()
-        optimizer.step()  # the gradients are used up
+            weight.grad = grad.clone() if dense else None
+            optimizer.step(sparse := {} if dense else {weight: repeated})
+        optimizer.step(sparse)  # The gradients are used up.
         assert_close(weight.detach(), expected)
 
 
@@ -26,7 +26,7 @@ def test_decay_follows_the_penalty_s_gradient_at_each_row_s_rate():
     weight = torch.ones(2, 2, dtype=torch.float64, requires_grad=True)
     optimizer = RowAdagrad(weight, 0.5, 0.1)
     weight.grad = torch.tensor([[3.0, 3.0], [0, 0]], dtype=torch.float64)
-    optimizer.step()
+    optimizer.step({})
     expected = weight.detach() * (1 - torch.tensor([[0.5 / 3.1], [0.5 / 0.1]]).double() * 0.2 / 1e7) ** 1e7
     optimizer.decay(0.2)
     assert_close(weight.detach(), expected)
@@ -38,10 +38,9 @@ def test_row_adam_is_torch_s_sparse_adam():
     optimizers = RowAdam(ours, 0.1), torch.optim.SparseAdam([theirs], 0.1)
     for _ in range(6):
         rows, values = torch.randint(8, (5,)), torch.randn(5, 5, dtype=torch.float64)
-        deliver(ours, RowGradient.of(rows, values))
         theirs.grad = torch.sparse_coo_tensor(rows[None], values, theirs.shape, check_invariants=True)
-        for optimizer in optimizers:
-            optimizer.step()
+        optimizers[0].step({ours: RowGradient.of(rows, values)})
+        optimizers[1].step()
     assert_close(ours, theirs)
 
 
@@ -52,7 +51,7 @@ def test_adam_is_torch_s_and_passes_over_a_weight_without_a_gradient():
     for used in [0, 1], [1], [], [0, 1]:
         for place in used:
             ours[place].grad = theirs[place].grad = torch.randn_like(ours[place])
-        for optimizer in optimizers:
-            optimizer.step()
+        optimizers[0].step({})
+        optimizers[1].step()
         optimizers[1].zero_grad()
     assert_close(ours, theirs)
