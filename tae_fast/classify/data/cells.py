@@ -177,7 +177,7 @@ def _group_by_separator(files: Sequence[dict[str, str]]) -> list[dict[str, str]]
         shown = [set() for _ in files]
     groups: list[dict[str, str]] = [{} for _ in range(max(1, len(separators)))]
     for file, signs in zip(files, shown, strict=True):
-        group = groups[separators.index(*signs) if signs else 0]
+        group = groups[separators.index(min(signs)) if signs else 0]
         for cell, place in file.items():
             group.setdefault(cell, place)
     return list(filter(None, groups))

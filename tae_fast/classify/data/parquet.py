@@ -13,7 +13,7 @@ from dataclasses import replace
 from io import BufferedIOBase
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from tae_fast.classify.data.columns import Columns, column_key
@@ -32,6 +32,13 @@ UNNAMED_INDEX = "__index_level_0__"  # pandas stores an index that has no name u
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
 
 
+class Part(NamedTuple):
+    """What a folder of parts adds to one of its files."""
+
+    rows_before: int  # The earlier files have so many rows.
+    constants: Mapping[str, Any]  # These are more columns, each with one value for all the file's rows.
+
+
 @contextmanager
 def _without_outer_gzip(stream: BufferedIOBase) -> Iterator[Any]:
     """A name such as "a.parquet.gz" may stand for compression within the file, or around it. This undoes the second."""
@@ -46,18 +53,20 @@ def _without_outer_gzip(stream: BufferedIOBase) -> Iterator[Any]:
         yield unpacked
 
 
-def _pandas_index(file: Any) -> tuple[str | None, range | None]:
+def _pandas_index(file: Any, rows_before: int) -> tuple[str | None, range | None]:
     """The name of a DataFrame's index if it can serve as an id, and its values if no column holds them.
 
-    pandas stores evenly spaced numbers in the metadata alone. Plain row numbers without a name are no ids.
+    pandas stores evenly spaced numbers in the metadata alone. Plain row numbers without a name are no ids, whether
+    they count from 0 or go on from the `rows_before` in a table's earlier parts.
     """
     with suppress(LookupError, TypeError, ValueError):  # The file has no such metadata, or an index of several levels.
         [index] = json.loads(file.schema_arrow.metadata[b"pandas"])["index_columns"]
         if isinstance(index, str):
             return (index if index in file.schema_arrow.names else None), None
         values, rows = range(index["start"], index["stop"], index["step"]), file.metadata.num_rows
+        are_row_numbers = index["name"] is None and values.step == 1 and values.start in (0, rows_before)
         # A file that was cut from a larger table keeps that table's metadata, and then the lengths differ.
-        if len(values) == rows and (index["name"] is not None or values != range(rows)):
+        if len(values) == rows and not are_row_numbers:
             return UNNAMED_INDEX if index["name"] is None else str(index["name"]), values
     return None, None
 
@@ -111,10 +120,10 @@ def _stored_rows(file: Any, wanted: list[str], name: object) -> Iterator[tuple[A
             first_row += batch.num_rows
 
 
-def _records(file: Any, name: object, layout: Layout, labelled: bool, constants: Mapping[str, Any]) -> Iterator[Record]:
+def _records(file: Any, name: object, layout: Layout, labelled: bool, part: Part) -> Iterator[Record]:
     stored_names, where = file.schema_arrow.names, f"{name}, row"
-    index, index_values = _pandas_index(file)
-    implied: dict[str, Iterable[Any]] = {column: repeat(value) for column, value in constants.items()}
+    index, index_values = _pandas_index(file, part.rows_before)
+    implied: dict[str, Iterable[Any]] = {column: repeat(value) for column, value in part.constants.items()}
     if index and index_values is not None:
         implied[index] = index_values
     names = stored_names + [column for column in implied if column not in stored_names]
@@ -136,9 +145,9 @@ def _records(file: Any, name: object, layout: Layout, labelled: bool, constants:
 
 
 def read_parquet(
-    stream: BufferedIOBase, name: object, layout: Layout, labelled: bool, constants: Mapping[str, Any] | None = None
+    stream: BufferedIOBase, name: object, layout: Layout, labelled: bool, part: Part | None = None
 ) -> Iterator[Record]:
-    """The records of the Parquet file `name`. `constants` are more columns, which have one value for all its rows."""
+    """The records of the Parquet file `name`. It is a whole table unless it is given as a `part`."""
     try:
         from pyarrow import ArrowException, parquet
     except ModuleNotFoundError as error:
@@ -150,14 +159,14 @@ def read_parquet(
             file = parquet.ParquetFile(
                 source, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True
             )
-            yield from _records(file, name, layout, labelled, constants or {})
+            yield from _records(file, name, layout, labelled, part or Part(0, {}))
     except (ArrowException, OSError, EOFError, zlib.error, UnicodeError, KeyError) as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{name} is damaged, cut short or not Parquet ({cause})") from error
 
 
 def find_parts(folder: Path, layout: Layout) -> list[Path]:
-    """The Parquet files into which Spark, Dask or pandas has cut one table, in order. None if the folder is no such.
+    """The Parquet files into which Spark, Dask or pandas has cut one table, in order. Other folders have none.
 
     A part lies in the folder itself, or in the folder of a partition, which is named as "column=value".
     """
@@ -183,10 +192,10 @@ def read_parts(folder: Path, layout: Layout, labelled: bool) -> Iterator[Record]
         examples = " and ".join(sorted(set(by_split.values())))
         raise InputError(f"{folder} holds several data sets, as in {examples}; name the files that you mean")
     number = 0
-    for part in parts:
-        partitions = (name.split("=", 1) for name in part.relative_to(folder).parts[:-1])
+    for path in parts:
+        partitions = (name.split("=", 1) for name in path.relative_to(folder).parts[:-1])
         constants = {unquote(column): None if value == HIVE_NULL else unquote(value) for column, value in partitions}
-        with part.open("rb") as stream:
-            for record in read_parquet(stream, part, layout, labelled, constants):
+        with path.open("rb") as stream:
+            for record in read_parquet(stream, path, layout, labelled, Part(number, constants)):
                 number += 1
                 yield record._replace(line=number)

@@ -49,10 +49,10 @@ _OPTIONAL = "|".join(
     [
         # These are the vowel points and reading signs of Hebrew, Arabic and Syriac.
         r"[\p{M}&&[\u0591-\u074f\u0870-\u08ff\ufb1e]--\u0654]",
-        r"(?<![\u0648\u064a]\p{M}*)\u0654",  # A hamza is optional too, but on waw and yeh it makes another letter.
+        r"\u0654(?<![\u0648\u064a]\p{M}+)",  # A hamza is optional too, but on waw and yeh it makes another letter.
         r"[\u06e5\u06e6]",  # The small waw and yeh of the Quran are vowel signs, though Unicode calls them letters.
         r"[\u0640\u07fa]",  # These strokes stretch a word of Arabic or N'Ko.
-        r"(?<=[\u0430\u0435\u0438\u043e\u0443\u044b\u044d-\u044f\u0454\u0456])\u0301",  # This marks a Cyrillic stress.
+        r"\u0301(?<=[\u0430\u0435\u0438\u043e\u0443\u044b\u044d-\u044f\u0454\u0456].)",  # Cyrillic marks stress so.
     ]
 )
 # These look the same as other characters, or stand for them, but Unicode's normal forms keep them apart.

@@ -215,3 +215,12 @@ def test_training_and_test_parts_are_not_taken_for_one_table(tmp_path, name):
     write_parts(tmp_path, {name.format(split): {"text": ["a"], "labels": ["b"]} for split in ("train", "test")})
     with pytest.raises(InputError, match=r"several data sets, as in .*test.* and .*train"):
         read_corpus(tmp_path)
+
+
+@pytest.mark.parametrize("first, expected", [(0, [None] * 4), (7, [7, 8, 9, 10])])
+def test_the_slices_of_a_data_frame_have_the_ids_of_the_whole(tmp_path, first, expected):
+    pytest.importorskip("pyarrow")
+    table = pytest.importorskip("pandas").DataFrame({"text": list("abcd")}, index=range(first, first + 4))
+    for start in 0, 2:
+        table.iloc[start : start + 2].to_parquet(tmp_path / f"{start}.parquet")
+    assert ids(tmp_path) == expected
