@@ -9,7 +9,7 @@ from classify.paths import STORED
 from tae_fast.classify.data import words
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.data.words import locate_words, split_words
-from tae_fast.classify.storage.format import read_manifest
+from tae_fast.classify.storage.reading import read_manifest
 
 ANY_SCRIPT = [
     ("U.S. oil-price, up 1,000!", ["u", "s", "oil", "price", "up", "1", "000"]),
