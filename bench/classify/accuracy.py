@@ -9,9 +9,23 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import mean, stdev
 
-SCORES = "P@1", "P@3", "P@5", "mean", "nDCG@5", "PSP@5", "MAP", "calibration error"
+SCORES = (
+    *("P@1", "P@3", "P@5", "mean", "nDCG@5", "PSP@5", "MAP", "micro-F1", "calibration error"),
+    *("R@5 without documents", "found by name", "P@1 elsewhere"),
+)
 OTHERS = {"best epoch": ".0f", "seconds": ".1f", "CPU seconds": ".0f", "GB": ".2f"}
-EXPERIMENTS = "omikuji", "controls", "heads", "shortlist", "models", "convergence", "topics", "word-drop"
+EXPERIMENTS = (
+    "omikuji",
+    "names",
+    "name-only",
+    "controls",
+    "heads",
+    "shortlist",
+    "models",
+    "convergence",
+    "topics",
+    "word-drop",
+)
 
 
 def contenders(experiment, options, labels):
@@ -29,6 +43,16 @@ def contenders(experiment, options, labels):
             "Omikuji, words": (runs.omikuji, False),
             "Omikuji, with n-grams": (runs.omikuji, True),
             "`tae-fast train`": (runs.command, options),
+        },
+        "names": {
+            "Omikuji, names as documents": (runs.omikuji, False, True),
+            "ours, without names": (runs.with_names, options, False),
+            "ours": (runs.with_names, options, True),
+        },
+        "name-only": {
+            f"{fate}, {'with' if named else 'without'} names": (runs.name_only, options, keep, named)
+            for keep, fate in ((False, "documents removed"), (True, "documents kept"))
+            for named in (False, True)
         },
         "controls": {
             "mean pooling": (runs.mean_pooling, options),
@@ -70,8 +94,9 @@ def mean_precision(result):
 def cell(column, results):
     """The mean over the seeds. The "mean" of P@1, P@3 and P@5 also has its standard deviation."""
     if column == "mean":
-        values = [mean_precision(result) for result in results]
-        return f"{mean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "")
+        values = [mean_precision(result) for result in results if "P@1" in result]
+        spread = f" ± {stdev(values):.2f}" if len(values) > 1 else ""
+        return f"{mean(values):.2f}{spread}" if values else ""
     values = [result[column] for result in results if result.get(column) is not None]
     if not values:
         return ""

@@ -67,10 +67,10 @@ class Classifier:
     def calibration(self) -> Calibration:
         return self.description.calibration
 
-    @property
+    @cached_property
     def label_counts(self) -> Mapping[str, int]:
-        """For each label, how many training documents have it."""
-        return self.description.label_counts
+        """For each label, how many training documents have it. A label that only has a name has none."""
+        return dict.fromkeys(self.ranker.labels.tolist(), 0) | self.description.label_counts
 
     @property
     def label_names(self) -> Mapping[str, list[str]]:
@@ -137,7 +137,7 @@ class Classifier:
         """The `depth` likeliest labels of each text, and more wherever more may reach the score `least`."""
         scores, columns = self.ranker.top_scores(texts, depth)
         predictions = list(map(Prediction, self.ranker.labels[columns].tolist(), scores.tolist()))
-        if least is not None and depth < len(self.label_counts):
+        if least is not None and depth < len(self.ranker.labels):
             full = [place for place, each in enumerate(predictions) if each.scores[-1] >= least]
             deeper = self._ranked([texts[place] for place in full], 8 * depth, least) if full else []
             for place, prediction in zip(full, deeper, strict=True):
@@ -188,7 +188,7 @@ class Classifier:
         return [
             Explained(*prediction, reasons.evidence(text, split, found, vocabulary, in_order))
             for prediction, text, split, found in zip(
-                predictions, texts, words, self.scorer.reasons(words, columns), strict=True
+                predictions, texts, words, self.ranker.reasons(words, columns), strict=True
             )
         ]
 
@@ -265,7 +265,7 @@ class Classifier:
         """What each word of `text` adds to each of these labels, and each topic's attention to it."""
         self._require_topics("evidence")
         words, _ = self.vocabulary.split(text)
-        [found] = self.scorer.reasons([words], [[self.columns[label] for label in labels]])
+        [found] = self.ranker.reasons([words], [[self.columns[label] for label in labels]])
         return reasons.read(text, words, found, self.vocabulary, self.settings.reads_order)
 
     def explain(self, text: str) -> str:

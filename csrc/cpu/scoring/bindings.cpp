@@ -8,9 +8,11 @@
 #include <pybind11/stl.h>
 
 #include <future>
+#include <optional>
 
 #include "../../named.h"
 #include "../dispatch.h"
+#include "names.h"
 #include "search.h"
 #include "words.h"
 
@@ -49,6 +51,26 @@ struct Workspace {
   Buffer<float> pooling, features, bounds;
   Buffer<std::int8_t> codes;
   Buffer<FeatureScales> scales;
+  TextTerms terms;
+};
+
+// A `Boosts` of classify/scoring/boosts.py.
+class BoostArrays {
+  template <class T>
+  using Array = py::array_t<T, py::array::c_style>;
+  Array<Index> offsets;
+  Array<std::int32_t> columns;
+  Array<float> slopes, shifts;
+
+ public:
+  BoostArrays(const py::tuple& given, Index texts) : offsets(given[0]), columns(given[1]), slopes(given[2]), shifts(given[3]) {
+    if (offsets.size() != texts + 1) throw py::value_error("the boosts are for other texts");
+  }
+
+  Boosts of(Index text) const {
+    const Index first = offsets.data()[text];
+    return {columns.data() + first, slopes.data() + first, shifts.data() + first, offsets.data()[text + 1] - first};
+  }
 };
 
 // Calls body(first, count, workspace) on each few texts, without Python's lock. No result depends on the thread.
@@ -123,9 +145,11 @@ class Model {
   }
 
   // Returns the k highest logits and their labels, both [texts, k], and each text's count of listed words.
-  py::tuple top(const py::list& given, Index k, Index threads) const {
+  py::tuple top(const py::list& given, Index k, Index threads, const std::optional<py::tuple>& boosted) const {
     if (k < 1 || k > network.labels) throw py::value_error("k must be from 1 to the number of labels");
     const std::vector<Text> texts = views_of(given);
+    std::optional<BoostArrays> boosts;
+    if (boosted) boosts.emplace(*boosted, texts.size());
     py::array_t<float> logits({Index(texts.size()), k});
     py::array_t<Index> labels({Index(texts.size()), k});
     std::vector<Index> listed(texts.size());
@@ -142,7 +166,8 @@ class Model {
                           workspace.scales.reserve(rows), workspace.bounds.reserve(count * places)};
       kernels.bound_logits(network, rounded_head(), call);
       for (Index i = 0; i < count; ++i) {
-        Highest best = highest_logits(kernels, network, features + i * feature_size, call.bounds + i * places, places, k);
+        Highest best = highest_boosted(kernels, network, features + i * feature_size, call.bounds + i * places, places, k,
+                                       boosts ? boosts->of(first + i) : Boosts{});
         Index out = (first + i) * k;
         for (const Highest::Entry& entry : best.sorted()) all_logits[out] = entry.value, all_labels[out++] = entry.number;
       }
@@ -194,6 +219,46 @@ Model* make_model(const std::string& instruction_set, const py::list& words, con
   return new Model(runnable[instruction_set], call, call, view_of(words), view_of(ngrams));
 }
 
+Names* make_names(const py::kwargs& keywords) {
+  Named named(keywords);
+  NameIndex index;
+#define FIELD(name) TAE_READ(named, index, name)
+  FIELD(terms), FIELD(idf), FIELD(name_idf), FIELD(columns), FIELD(kinds), FIELD(offsets), FIELD(stems), FIELD(wholes);
+  FIELD(shares), FIELD(posting_offsets), FIELD(postings), FIELD(min_covers), FIELD(weights), FIELD(damping);
+  FIELD(floor), FIELD(mean_length), FIELD(term_bytes), FIELD(names);
+  FIELD(stem_length), FIELD(shortest_plural), FIELD(close), FIELD(title);
+#undef FIELD
+  named.finish();
+  return new Names(index);
+}
+
+// Returns the fields of a `Boosts`. Each text is the UTF-8 of a `plain_text`.
+py::tuple boosts_of(const Names& names, const std::vector<std::string_view>& texts, Index threads) {
+  std::vector<std::vector<Match>> found(texts.size());
+  for_texts(texts.size(), threads, [&](Index first, Index count, Workspace& workspace) {
+    for (Index text = first; text < first + count; ++text) found[text] = names.match(texts[text], workspace.terms);
+  });
+  py::array_t<Index> offsets(texts.size() + 1);
+  Index total = offsets.mutable_data()[0] = 0;
+  for (std::size_t text = 0; text < texts.size(); ++text) offsets.mutable_data()[text + 1] = total += found[text].size();
+  const auto field = [&](auto Match::* member) {
+    using T = std::decay_t<decltype(Match().*member)>;
+    py::array_t<T> values(total);
+    T* next = values.mutable_data();
+    for (const std::vector<Match>& matches : found)
+      for (const Match& match : matches) *next++ = match.*member;
+    return values;
+  };
+  return py::make_tuple(offsets, field(&Match::column), field(&Match::slope), field(&Match::shift), field(&Match::name));
+}
+
+// Returns the number of each word's stem, and of each word's whole.
+py::tuple terms_of(const Names& names, std::string_view text) {
+  std::vector<Index> stems, wholes;
+  names.for_terms(text, [&](Index stem, Index whole) { stems.push_back(stem), wholes.push_back(whole); });
+  return py::make_tuple(stems, wholes);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_scoring, module) {
@@ -204,6 +269,10 @@ PYBIND11_MODULE(_scoring, module) {
       .def("features", &Model::features)
       .def("top", &Model::top)
       .def("reasons", &Model::reasons);
+  py::class_<Names>(module, "Names", py::module_local())
+      .def(py::init(&make_names))
+      .def("boosts", &boosts_of)
+      .def("terms", &terms_of);
 }
 
 }  // namespace tae

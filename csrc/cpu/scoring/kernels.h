@@ -81,6 +81,11 @@ constexpr Index label_at(Index block, Index lane, Index groups) {
   return (block / groups * widest + lane) * groups + block % groups;
 }
 
+// The inverse of `label_at`, as block * widest + lane.
+constexpr Index place_of(std::uint32_t label, std::uint32_t groups) {
+  return (label / groups / widest * groups + label % groups) * widest + label / groups % widest;
+}
+
 // One group's features in 8 bits: x is about step * code.
 struct FeatureScales {
   float step;

@@ -71,4 +71,35 @@ inline Highest highest_logits(const ScoringKernels& kernels, const Network& netw
   return best;
 }
 
+// One text's matched labels, in rising order. A label past the network's has no logit but its shift.
+struct Boosts {
+  const std::int32_t* labels = nullptr;
+  const float *slopes = nullptr, *shifts = nullptr;
+  Index count = 0;
+};
+
+// `highest_logits`, where a boosted label's logit z counts as max(z, slope * z + shift). No slope is negative, so a
+// bound on z gives a bound on that.
+inline Highest highest_boosted(const ScoringKernels& kernels, const Network& network, const float* features, float* bounds,
+                               Index places, Index k, const Boosts& boosts) {
+  if (!boosts.count) return highest_logits(kernels, network, features, bounds, places, k);
+  const auto boosted = [&](Index i, float logit) { return std::max(logit, boosts.slopes[i] * logit + boosts.shifts[i]); };
+  std::vector<float> boosted_bounds(boosts.count);
+  for (Index i = 0; i < boosts.count; ++i) {
+    const Index label = boosts.labels[i];
+    boosted_bounds[i] = label < network.labels ? boosted(i, bounds[place_of(label, network.groups)]) : boosts.shifts[i];
+  }
+
+  Highest unboosted = highest_logits(kernels, network, features, bounds, places, k), best(k);
+  const float least = unboosted.threshold();
+  for (const Highest::Entry& entry : unboosted.sorted())
+    if (!std::binary_search(boosts.labels, boosts.labels + boosts.count, entry.number)) best.offer(entry.value, entry.number);
+  for (Index i = 0; i < boosts.count; ++i) {
+    if (boosted_bounds[i] < std::max(least, best.threshold())) continue;
+    const Index label = boosts.labels[i];
+    best.offer(label < network.labels ? boosted(i, kernels.logit(network, features, label)) : boosts.shifts[i], label);
+  }
+  return best;
+}
+
 }  // namespace tae

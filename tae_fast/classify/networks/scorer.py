@@ -15,6 +15,8 @@ from tae_fast.classify.networks.backbones import Convolutions
 from tae_fast.classify.networks.batch import Batch
 from tae_fast.classify.networks.models import TAEXMLCNN, TAEClassifier
 from tae_fast.classify.networks.network import WordNetwork
+from tae_fast.classify.scoring.boosts import Boosts
+from tae_fast.classify.scoring.plain import highest_boosted
 from tae_fast.classify.scoring.scorer import Reasons, Top, Words
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.storage.format import Description
@@ -48,6 +50,10 @@ class NetworkScorer:
     def device(self) -> str:
         return str(self.network.head.weight.device)
 
+    @property
+    def bias(self) -> np.ndarray:
+        return self.network.head.bias.detach().float().cpu().numpy()
+
     def weights(self) -> dict[str, np.ndarray]:
         return restoring.to_arrays(self.network.state_dict())
 
@@ -72,12 +78,16 @@ class NetworkScorer:
             yield chosen, Batch.of(documents, chosen)
 
     @torch.no_grad()
-    def top(self, texts: list[Words], k: int) -> Top:
+    def top(self, texts: list[Words], k: int, boosts: Boosts | None = None) -> Top:
         documents, listed = self.read(texts)
         logits, columns = np.empty((len(texts), k), np.float32), np.empty((len(texts), k), np.int64)
         for places, batch in self.batches(documents):
-            highest, labels = self.network.top(batch, k)
-            logits[places], columns[places] = highest.float().cpu().numpy(), labels.cpu().numpy()
+            if boosts is None:
+                highest, labels = self.network.top(batch, k)
+                logits[places], columns[places] = highest.float().cpu().numpy(), labels.cpu().numpy()
+            else:
+                every = self.network(batch).float().cpu().numpy()
+                logits[places], columns[places] = highest_boosted(every, k, boosts.of_texts(places))
         return Top(logits, columns, listed)
 
     @torch.no_grad()

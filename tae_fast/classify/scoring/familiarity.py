@@ -8,6 +8,7 @@ A word is *listed* if the vocabulary has it. Others may be known by their charac
 any language in the same script. Therefore only a few of those count as familiar.
 """
 
+from collections.abc import Collection
 from itertools import accumulate, compress
 
 from tae_fast.classify.data.vocabulary import Vocabulary
@@ -17,14 +18,17 @@ TRUSTED_LEAD = 24  # So is one with a passage that has this many more listed wor
 MOST_OTHERS = 2  # Beside the listed words, at most this many other known ones count as familiar.
 
 
-def trust(words: list[str], listed: int, vocabulary: Vocabulary) -> float:
-    """The factor for the scores of a text with `listed` listed words. It is at most 1, and 0 if no word is known."""
+def trust(words: list[str], listed: int, vocabulary: Vocabulary, named: Collection[str] = ()) -> float:
+    """The factor for the scores of a text with `listed` listed words. It is at most 1, and 0 if no word is known.
+
+    The `named` words matched a label's name, and count as listed.
+    """
     if listed and listed >= TRUSTED_SHARE * len(words):
         return 1.0
     distinct = list(dict.fromkeys(words))
     spellings = vocabulary.spell(distinct)
-    known = sum(map(set(compress(distinct, spellings.known)).__contains__, words))
-    listed_words = set(compress(distinct, spellings.listed))
+    known = sum(map({*compress(distinct, spellings.known), *named}.__contains__, words))
+    listed_words = {*compress(distinct, spellings.listed), *named}
     # Numbers, codes and symbols belong to no language, so the text is judged by its other words.
     steps = [1 if word in listed_words else -1 for word in words if _is_spelled(word)]
     if not known or not steps:

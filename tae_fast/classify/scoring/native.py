@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tae_fast.classify.data import documents, vocabulary
+from tae_fast.classify.scoring.boosts import Boosts
 from tae_fast.classify.scoring.plain import PlainScorer
 from tae_fast.classify.scoring.scorer import Reasons, Top, Words
 from tae_fast.classify.storage.format import Description
@@ -80,8 +81,8 @@ class NativeScorer(PlainScorer):
         padded, listed = self.compiled.features(texts, self.threads)
         return padded[:, :, : self.settings.embedding_dim], listed
 
-    def top(self, texts: list[Words], k: int) -> Top:
-        return Top(*self.compiled.top(texts, k, self.threads))
+    def top(self, texts: list[Words], k: int, boosts: Boosts | None = None) -> Top:
+        return Top(*self.compiled.top(texts, k, self.threads, boosts))
 
     def reasons(self, texts: list[Words], columns: list[list[int]]) -> list[Reasons]:
         return [Reasons(*self.compiled.reasons(words, labels)) for words, labels in zip(texts, columns, strict=True)]

@@ -13,6 +13,7 @@ import numpy as np
 
 from tae_fast.classify.data.documents import Documents, Texts
 from tae_fast.classify.data.vocabulary import Spellings
+from tae_fast.classify.scoring.boosts import Boosts
 from tae_fast.classify.scoring.scorer import Reasons, Top, Words
 from tae_fast.classify.scoring.vanilla import VanillaWeights, normalization_epsilon
 from tae_fast.classify.storage.format import Description
@@ -47,6 +48,10 @@ class PlainScorer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.description, self.stored)
+
+    @property
+    def bias(self) -> np.ndarray:
+        return self.network.bias
 
     def weights(self) -> dict[str, np.ndarray]:
         return dict(self.stored)
@@ -130,9 +135,9 @@ class PlainScorer:
         logits += self.network.bias
         return logits, listed
 
-    def top(self, texts: list[Words], k: int) -> Top:
+    def top(self, texts: list[Words], k: int, boosts: Boosts | None = None) -> Top:
         logits, listed = self.logits(texts)
-        return Top(*highest(logits, k), listed)
+        return Top(*highest_boosted(logits, k, boosts), listed)
 
     def reasons(self, texts: list[Words], columns: list[list[int]]) -> list[Reasons]:
         """A logit is linear in the words' vectors once the gate and the scale are known. The normalisation's mean is
@@ -155,3 +160,12 @@ def highest(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     rows = np.arange(len(values))[:, None]
     columns = columns[rows, np.argsort(-values[rows, columns], 1, kind="stable")]
     return values[rows, columns], columns
+
+
+def highest_boosted(logits: np.ndarray, k: int, boosts: Boosts | None) -> tuple[np.ndarray, np.ndarray]:
+    """`highest` of a network's logits after the boosts, if there are any."""
+    if boosts is None:
+        return highest(logits, k)
+    boosted, columns = boosts.apply(logits)
+    values, places = highest(boosted, k)
+    return values, columns[places]

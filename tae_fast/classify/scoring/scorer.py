@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tae_fast.classify.data.vocabulary import Vocabulary
+from tae_fast.classify.scoring.boosts import Boosts
 
 Words = list[str]  # One text, as `Vocabulary.split` gives it.
 
@@ -37,8 +38,11 @@ class Scorer(Protocol):
     @property
     def device(self) -> str: ...
 
-    def top(self, texts: list[Words], k: int) -> Top:
-        """The k highest logits of each text. k is from 1 to the number of labels."""
+    @property
+    def bias(self) -> np.ndarray: ...
+
+    def top(self, texts: list[Words], k: int, boosts: Boosts | None = None) -> Top:
+        """The k highest logits of each text, after `boosts`. k is from 1 to the number of the network's outputs."""
 
     def logits(self, texts: list[Words]) -> tuple[np.ndarray, list[int]]:
         """All logits, [texts, labels], and the counts of `Top.listed`."""

@@ -8,7 +8,7 @@ import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import numpy as np
 from tae_fast.classify.data.vocabulary import NGRAM_LENGTH, Vocabulary
 from tae_fast.classify.options import AMOUNT, COUNT, NUMBER, PROBABILITY, WHOLE
 from tae_fast.classify.scoring.calibration import Calibration
+from tae_fast.classify.scoring.name_index import NameIndex
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.storage.migrations import Manifest
 
@@ -24,7 +25,7 @@ FORMAT = "tae_fast.classify"
 VERSION = 4
 MANIFEST = "model.json"
 NEXT = "next.json"  # This is the manifest of a run that is not yet the folder's model.
-TENSORS = re.compile(r"(weights|resume)-[0-9a-f]{16}\.safetensors")
+TENSORS = re.compile(r"(weights|resume|names)-[0-9a-f]{16}\.safetensors")
 LARGEST = 1e4  # No slope, shift or inverse document frequency comes near this, and larger ones could overflow.
 
 
@@ -60,18 +61,24 @@ class Description(NamedTuple):
     idf: list[float]  # each word's inverse document frequency, if the network has a word prior
     encoder: dict[str, Any] | None  # a pretrained encoder's configuration and tokenizer
     label_names: dict[str, list[str]]  # the names that training was given, by label
+    name_index: NameIndex | None = None  # what matches the names; it has a tensor file of its own
+
+    def labels(self) -> list[str]:
+        """In the order of the scores' columns: the network's outputs, and then the labels that only have a name."""
+        return [*self.label_counts, *sorted(filterfalse(self.label_counts.__contains__, self.label_names))]
 
     def vocabulary(self) -> Vocabulary:
         """How the model reads, unless it has a pretrained encoder."""
         return Vocabulary(self.words, self.ngrams, self.settings.words, self.settings.max_length, self.idf)
 
 
-def to_manifest(model: Description, weights: str, resume: str | None) -> Manifest:
+def to_manifest(model: Description, weights: str, resume: str | None, names: str | None) -> Manifest:
     return {
         "format": FORMAT,
         "version": VERSION,
         "weights": weights,
         "resume": resume,
+        "names": names,
         "threshold": model.calibration.threshold,
         "calibration": model.calibration.curve,
         "precisions": model.calibration.precisions,
@@ -156,11 +163,11 @@ def _calibration(manifest: Manifest) -> Calibration:
     return Calibration((low, high, shift), threshold, tuple(precisions))
 
 
-def _label_names(manifest: Manifest, labels: Iterable[str]) -> dict[str, list[str]]:
+def _label_names(manifest: Manifest) -> dict[str, list[str]]:
     names = manifest["label_names"]
-    fits = isinstance(names, dict) and not names.keys() - labels and set(map(type, names.values())) <= {list}
+    fits = isinstance(names, dict) and all(names) and _are_text(names) and set(map(type, names.values())) <= {list}
     fits = fits and all(names.values()) and _are_text(chain.from_iterable(names.values()))
-    _require(fits, "label_names", "a list of names for some of the labels")
+    _require(fits, "label_names", "a list of names for each of some labels")
     return names
 
 
@@ -171,8 +178,9 @@ def from_manifest(manifest: Manifest) -> Description:
     _require(labels and all(labels), "labels", "at least one, and none of them empty")
     _require(set(map(len, ngrams)) <= {NGRAM_LENGTH}, "runs", f"strings of {NGRAM_LENGTH} characters")
     _require(isinstance(manifest["label_rule"], str | None), "label_rule", "a string")
-    resume = manifest["resume"]
-    _require(resume is None or (isinstance(resume, str) and TENSORS.fullmatch(resume)), "resume", "a tensor file")
+    for key in "resume", "names":
+        name = manifest[key]
+        _require(name is None or (isinstance(name, str) and TENSORS.fullmatch(name)), key, "a tensor file")
     return Description(
         settings=settings,
         run=_run(manifest),
@@ -184,7 +192,7 @@ def from_manifest(manifest: Manifest) -> Description:
         ngrams=ngrams,
         idf=_numbers(manifest, "rarities", len(words) * settings.word_prior, 1 / LARGEST, LARGEST, int, float),
         encoder=manifest.get("encoder"),
-        label_names=_label_names(manifest, labels),
+        label_names=_label_names(manifest),
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from tae_fast.classify.errors import InputError, SettingError, is_out_of_memory
+from tae_fast.classify.scoring.name_index import NameIndex
 from tae_fast.classify.storage.format import FORMAT, MANIFEST, TENSORS, VERSION, Description, from_manifest, tensor_name
 from tae_fast.classify.storage.migrations import MIGRATIONS, ROW_ORDER, Manifest
 from tae_fast.extension import BackendUnavailable
@@ -52,7 +53,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def read_tensors(folder: Path, manifest: Manifest, kind: str) -> dict[str, np.ndarray]:
-    """`kind` is "weights" or "resume". The arrays are copies, so that nothing depends on the file from here on."""
+    """`kind` is "weights", "resume" or "names". The arrays are copies, so nothing depends on the file later."""
     if not TENSORS.fullmatch(manifest[kind]):
         raise ValueError(f"{manifest[kind]!r} is not the name of a tensor file")
     path = folder / manifest[kind]
@@ -68,6 +69,14 @@ def read_tensors(folder: Path, manifest: Manifest, kind: str) -> dict[str, np.nd
     return arrays
 
 
+def _describe(folder: Path, manifest: Manifest) -> Description:
+    model = from_manifest(manifest)
+    if not manifest["names"]:
+        return model
+    arrays = read_tensors(folder, manifest, "names")
+    return model._replace(name_index=NameIndex.of(arrays, len(model.label_counts), len(model.labels())))
+
+
 def read(folder: Path, build: Callable[[Description, dict[str, np.ndarray]], Built]) -> Built:
     """What `build` makes of the folder's model and its weights. This is safe while a run saves into the folder."""
     path = folder / MANIFEST
@@ -75,7 +84,7 @@ def read(folder: Path, build: Callable[[Description, dict[str, np.ndarray]], Bui
         manifest = read_manifest(path)
         try:
             with blaming(path):
-                return build(from_manifest(manifest), read_tensors(folder, manifest, "weights"))
+                return build(_describe(folder, manifest), read_tensors(folder, manifest, "weights"))
         except (FileNotFoundError, InputError):
             # A newer save may have removed the file. The names are compared as text, since NaN would differ for ever.
             if str(read_manifest(path).get("weights")) == str(manifest.get("weights")):

@@ -52,7 +52,7 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.replacing = (path / MANIFEST).exists() and (path / NEXT).exists()  # another run's model waits for the end
-        self.files: dict[str, Any] = {"weights": None, "resume": None}
+        self.files: dict[str, Any] = {"weights": None, "resume": None, "names": None}
 
     def _write(self, name: str, content: bytes) -> None:
         (self.path / PARTIAL / name).write_bytes(content)
@@ -79,7 +79,7 @@ class Writer:
         (self.path / FAILED).unlink(missing_ok=True)
 
     def add(self, kind: str, tensors: Mapping[str, np.ndarray]) -> None:
-        """Writes the "weights" or the "resume" file that the next manifest is to name."""
+        """Writes the "weights", "resume" or "names" file that the next manifest is to name."""
         partial = self.path / PARTIAL / kind
         partial.touch()
         mode = partial.stat().st_mode  # safetensors makes its files private, whatever the umask
@@ -96,6 +96,8 @@ class Writer:
         self._record(to_manifest(model, **self.files), publish=not self.replacing)
 
     def finish(self, model: Description) -> None:
+        if model.name_index:
+            self.add("names", model.name_index._asdict())
         self._record(to_manifest(model, **self.files), publish=True)
         if picture := plot.convergence(model.settings.title, model.run):
             self._write(PLOT, picture)

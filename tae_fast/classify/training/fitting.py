@@ -16,6 +16,7 @@ from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data import vectors as vector_files
 from tae_fast.classify.data.corpus import Corpus, as_corpus
 from tae_fast.classify.data.layout import Layout
+from tae_fast.classify.data.names import LabelNames, read_names
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.errors import InputError, Resumable, SettingError
 from tae_fast.classify.networks import restoring
@@ -43,6 +44,7 @@ class Job:
     validation: Corpus | None
     settings: Mapping[str, Any]  # only those that were given
     vectors: Path | None
+    label_names: dict[str, list[str]]
     device: torch.device
     backend: str
     say: Say
@@ -51,18 +53,19 @@ class Job:
 def _start(job: Job, writer: Writer | None) -> Trainer:
     corpus, validation = job.corpus.without_blanks(), job.validation
     corpus.require_contrast("the training set")
-    trainer = start(job.settings, corpus, validation, job.vectors, job.backend, job.device)
+    trainer = start(job.settings, corpus, validation, job.vectors, job.backend, job.device, job.label_names)
     if writer:
         vectors = job.vectors and str(job.vectors.absolute())
         plan = {"settings": job.settings, "vectors": vectors, "validation": bool(validation)}
-        writer.begin(plan)
+        writer.begin(plan | {"label_names": bool(job.label_names)})
     return trainer
 
 
 def _planned(job: Job, plan: Manifest, path: Path) -> Job:
     """For a run that stopped in its first epoch. Nothing is learned yet, so an option may still change."""
-    if plan.get("validation") and not job.validation:
-        raise SettingError(f"cannot resume {path.parent}: it began with {{}}; give that again", "validation")
+    for name, given in ("validation", job.validation), ("label_names", job.label_names):
+        if plan.get(name) and not given:
+            raise SettingError(f"cannot resume {path.parent}: it began with {{}}; give that again", name)
     with reading.blaming(path):
         settings = {**checked(plan.get("settings", {})), **job.settings}
         vectors = job.vectors or (Path(plan["vectors"]) if plan.get("vectors") else None)
@@ -81,6 +84,9 @@ def _same_corpus(job: Job, stored: storage.Description, vocabulary: Vocabulary, 
     if (job.validation and job.validation.digest()) != run.validation:
         how = "without {}" if not run.validation else "with other {} documents" if job.validation else "with {}"
         raise SettingError(f"{refusal}: it was trained {how}", "validation")
+    if job.label_names and job.label_names != stored.label_names:
+        how = "with other {}" if stored.label_names else "without {}"
+        raise SettingError(f"{refusal}: it was trained {how}", "label_names")
     if job.vectors and not run.vectors:
         raise SettingError(f"{refusal}: it was trained without {{}}", "vectors")
     if job.vectors:
@@ -199,6 +205,7 @@ def train(
     layout: Layout,
     validation: Source | None = None,
     *,
+    label_names: LabelNames | None = None,
     vectors: FilePath | None = None,
     out: FilePath | None = None,
     resume: bool = False,
@@ -221,12 +228,14 @@ def train(
         raise SettingError("{} cannot go with {}, since nothing is held out then", "validation_size", "validation")
     known, rule = _stored_labels(path) if resume and path else ([], None)
     corpus, checking = documents(replace(layout, stored_rule=rule), dict.fromkeys(known)), None
+    labels = dict.fromkeys(known) | corpus.label_set()
+    names = {} if label_names is None else dict(sorted(read_names(label_names, labels, layout).items()))
     if validation:
-        labels = dict.fromkeys(known) | corpus.label_set()
+        labels |= dict.fromkeys(names)
         checking = validation(replace(layout, stored_rule=corpus.rule), labels).without_blanks()
         checking.require_known(labels, "the validation set")
     say = to_standard_error if progress else None
-    job = Job(corpus, checking, settings, Path(vectors) if vectors else None, place, backend, say or _silently)
+    job = Job(corpus, checking, settings, Path(vectors) if vectors else None, names, place, backend, say or _silently)
     with writing.claim(path, resume or overwrite) if path else nullcontext() as writer, devices.repeatable(place):
         trainer = _resume(job, writer) if resume and writer else _start(job, writer)
         try:
@@ -251,6 +260,7 @@ def fit(
     validation: tuple[Iterable[str], Iterable[Any]] | None = None,
     label_separator: str | None = None,
     keep_label_case: bool = False,
+    label_names: LabelNames | None = None,
     vectors: FilePath | None = None,
     encoder: FilePath | None = None,
     out: FilePath | None = None,
@@ -265,6 +275,7 @@ def fit(
 
     Each item of `labels` is a list of labels, one label, or a string such as "sport|weather". `validation` is a pair
     `(texts, labels)` by which the epoch and the scores are tuned; without it, a share of the documents is held out.
+    `label_names` maps a label to its name or to a list of names, and may add labels that no document has.
     `encoder` is the name or folder of a Hugging Face encoder to put TAE on. With `out`, the run is saved to that
     folder as it goes. The other keywords are the options of `tae-fast train`, such as `recipe` and `batch_size`.
     """
@@ -275,6 +286,7 @@ def fit(
         partial(as_corpus, texts, labels),
         Layout(label_separator=label_separator, keep_label_case=keep_label_case),
         partial(as_corpus, *validation) if validation else None,
+        label_names=label_names,
         vectors=vectors,
         encoder=fspath(encoder) if isinstance(encoder, PathLike) else encoder,
         out=out,

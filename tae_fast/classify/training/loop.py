@@ -29,6 +29,8 @@ from tae_fast.classify.storage.format import Description
 from tae_fast.classify.training import recipes
 from tae_fast.classify.training.calibrating import calibrate, level_kept, top_scores
 from tae_fast.classify.training.learner import Learner
+from tae_fast.classify.training.name_indexing import index_names
+from tae_fast.classify.training.name_weights import fit_names
 from tae_fast.classify.training.optimizers import RowAdagrad
 from tae_fast.classify.training.progress import Say, shown
 from tae_fast.classify.training.shortlist import Shortlists
@@ -106,6 +108,7 @@ class Trainer:
         self.level_documents = corpus.select(split.training[:LEVEL_TEXTS].tolist())
         self.labels = Lists.number(corpus.labels, description.label_counts)[0]
         texts = texts or Texts.read(corpus.texts, vocabulary)
+        self.name_index = index_names(description, vocabulary, texts, corpus.labels, split.training)
         if settings.word_drop:
             draws = np.random.default_rng(settings.seed).random(len(texts.tokens.values))
             texts = replace(texts, tokens=texts.tokens.where(draws >= settings.word_drop))
@@ -265,11 +268,14 @@ class Trainer:
         for weight in self._weights():
             weight.average.copy_(self.best[weight.name])
         self._fill_cache(say)
+        network_alone = self.classifier()
         if self.learner.is_first:
+            name_index = self.name_index and fit_names(self.name_index, network_alone, self.split.unseen)
+            self.description = self.description._replace(name_index=name_index)
             calibration = calibrate(self.classifier(), self.split.unseen, self.split.groups)
             self.description = self.description._replace(calibration=calibration)
         if self.learns_held_out:
-            with level_kept(self.classifier(), self.model.head, self.level_documents):
+            with level_kept(network_alone, self.model.head, self.level_documents):
                 self._learn_held_out(say)
         self.model.clear_cache()
 

@@ -77,6 +77,7 @@ def start(
     vector_file: Path | None = None,
     backend: str = "auto",
     device: torch.device | str = "cpu",
+    label_names: Mapping[str, list[str]] | None = None,
 ) -> Trainer:
     """`options` are the settings that the user gave. The recipe chooses the others."""
     given = Settings(**{"recipe": RECIPES[0], **options})
@@ -125,7 +126,7 @@ def start(
         words=vocabulary.words,
         ngrams=vocabulary.ngrams,
         idf=vocabulary.idf,
-        label_names={},
+        label_names=dict(label_names or {}),
         encoder=encoders.describe(vocabulary, network) if settings.encoder else None,
     )
     return Trainer(description, vocabulary, network.to(device), corpus, parts, texts)

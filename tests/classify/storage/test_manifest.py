@@ -76,7 +76,7 @@ def test_any_junk_in_any_field_is_refused_or_does_no_harm(folder, version):
         (("settings", "head"), "summed", "normalize.mean"),
         (("words", 0), MISSING, "'rarities' must be 142 numbers"),
         (("runs", 0), MISSING, "embedding.weight"),
-        (("label_names",), {"no such label": ["name"]}, "'label_names' must be"),
+        (("label_names",), {"": ["name"]}, "'label_names' must be"),
         (("run", "history"), [], "'history' must be"),
     ],
 )
