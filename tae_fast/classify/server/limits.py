@@ -32,7 +32,9 @@ class TextCounter:
         self.unfinished_escape = b""
 
     def __call__(self, chunk: bytes) -> None:
-        chunk = (self.unfinished_escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
+        chunk = self.unfinished_escape + chunk
+        if b"\\" in chunk:  # Without escaped backslashes and quotes, each quote begins or ends a string.
+            chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"")
         self.unfinished_escape = b"\\" if chunk.endswith(b"\\") else b""
         pieces = chunk.split(b'"')  # They lie inside and outside strings by turns.
         self.commas += b"".join(pieces[self.in_string :: 2]).count(b",")
