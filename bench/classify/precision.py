@@ -1,10 +1,11 @@
 """How often an accepted `precision=P` falls short on new documents, and how often it is refused.
 
-    python bench/classify/precision.py draws CORPUS...       # a few models, and many validation sets for each
-    python bench/classify/precision.py trainings CORPUS...   # whole trainings under default settings
+    python bench/classify/precision.py CORPUS... [--sizes 200 500 1000 5000] [--seeds 2]
 
-Each model learns a random part of a corpus's training files. The rest of them are the new documents, so that both come
-from one source, which is what a promise assumes. See docs/classification.md.
+Each model learns a random part of a corpus's training files, under default settings. The rest of them are the new
+documents, so that both come from one source, which is what a promise assumes. A model is judged twice: by the promises
+of its own training, and by those of many validation sets that are drawn from the new documents. See
+docs/classification.md.
 """
 
 import argparse
@@ -70,7 +71,7 @@ def report(title: str, found: list[Promise]) -> None:
     usual = np.array([each.reached - each.asked for each in accepted if not each.highest])
     highest = np.array([each.reached - each.asked for each in accepted if each.highest])
     print(
-        f"{title:24}{len(highest):7}{1 - len(usual) / (len(ASKED) * len(highest)):9.0%}{len(usual):10}"
+        f"{title:32}{len(highest):7}{1 - len(usual) / (len(ASKED) * len(highest)):9.0%}{len(usual):10}"
         f"{(usual < 0).sum():7}{100 * max(0, -usual.min(initial=0)):7.1f}{(highest < 0).sum():15}",
         flush=True,
     )
@@ -78,30 +79,29 @@ def report(title: str, found: list[Promise]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("method", choices=["draws", "trainings"])
     parser.add_argument("corpora", type=Path, nargs="+", metavar="CORPUS")
     parser.add_argument("--sizes", type=int, nargs="+", default=[200, 500, 1000, 5000], help="documents to train on")
-    parser.add_argument("--seeds", type=int, default=1, help="models for each corpus and size")
-    parser.add_argument("--draws", type=int, default=100, help="validation sets for each model")
+    parser.add_argument("--seeds", type=int, default=2, help="models for each corpus and size")
+    parser.add_argument("--draws", type=int, default=50, help="validation sets for each model")
     options = parser.parse_args()
-    by_size, random = defaultdict(list), np.random.default_rng(0)
-    print(f"{'':24}  draws  refused  accepted  short  worst  highest short")
+    totals, random = defaultdict(list), np.random.default_rng(0)
+    print(f"{'':32}   sets  refused  accepted  short  worst  highest short")
     for path in options.corpora:
         corpus = read_corpus(path)
         rows = list(zip(corpus.texts, corpus.labels, strict=True))
         for size in (size for size in options.sizes if size + MIN_NEW_DOCUMENTS <= len(rows)):
-            found: list[Promise] = []
+            found = defaultdict(list)
             for seed in range(options.seeds):
                 model, new = train(rows, size, seed)
-                calibrations = [model.calibration]
-                if options.method == "draws":
-                    held_out = min(model.settings.validation_size, size // 5)
-                    calibrations = [redrawn(model, new, held_out, random) for _ in range(options.draws)]
-                found += [promise for calibration in calibrations for promise in promises(calibration, new)]
-            report(f"{path.name}, {size:,}", found)
-            by_size[size] += found
-    for size, found in sorted(by_size.items()):
-        report(f"all, {size:,}", found)
+                found["trainings"] += promises(model.calibration, new)
+                held_out = min(model.settings.validation_size, size // 5)
+                for _ in range(options.draws):
+                    found["draws"] += promises(redrawn(model, new, held_out, random), new)
+            for method, each in found.items():
+                report(f"{method}, {path.name}, {size:,}", each)
+                totals[method, size] += each
+    for (method, size), each in sorted(totals.items()):
+        report(f"{method}, all, {size:,}", each)
 
 
 if __name__ == "__main__":
