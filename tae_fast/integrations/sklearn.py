@@ -7,6 +7,7 @@ scikit-learn's *classes* are any strings or whole numbers, and must come back ex
 import inspect
 import unicodedata
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 
 from tae_fast.classify import fit
 from tae_fast.classify.data.labels import is_missing
+from tae_fast.classify.data.names import match_ids
 from tae_fast.classify.settings import OPTIONS
 
 __all__ = ["TextClassifier"]
@@ -153,6 +155,32 @@ class _Target(NamedTuple):
         }
         return [[renamed[label] for label in labels] for labels in other.documents]
 
+    def with_names(self, label_names: Any) -> tuple["_Target", dict[str, Any]]:
+        """This y with the named classes that it lacks, and `label_names` by the model's labels.
+
+        A matrix gains no column, so there only the names of its columns are kept.
+        """
+        if not hasattr(label_names, "items"):
+            raise TypeError(f"label_names must map labels to their names, not be a {type(label_names).__name__}")
+        names, target = dict(label_names.items()), self
+        if self.form == "matrix":
+            by_label = dict(zip(_labels_for(map(str, names)), names.values(), strict=True))
+            if by_label.keys().isdisjoint(self.labels):
+                raise ValueError(f"label_names names none of y's columns, such as {self.labels[0]}")
+            return self, {label: by_label[label] for label in self.labels if label in by_label}
+        if new := names.keys() - set(self.classes.tolist()):
+            classes = _sorted_classes([*self.classes.tolist(), *new])
+            target = self._replace(classes=classes, labels=_labels_for(classes.tolist()))
+            target = target._replace(documents=target.relabel(self))
+        pairs = zip(target.classes.tolist(), target.labels, strict=True)
+        return target, {label: names[each] for each, label in pairs if each in names}
+
+    def columns(self) -> dict[str, int]:
+        """Each label's position among the classes, under the spelling that `fit` gives it."""
+        # A label that no text has gets angle brackets if the others have them, and loses them if not.
+        spellings = match_ids(dict.fromkeys(self.labels), set(chain.from_iterable(self.documents)), keep_case=True)
+        return {label: column for column, label in enumerate(spellings)}
+
 
 class _LabelLists(list[list[Any]]):
     """A list of classes for each text. NumPy sees one object for each text, so `cross_val_predict` can join folds."""
@@ -167,7 +195,8 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
     y is one label for each text, a list of labels for each, or a matrix of 0 and 1, and `predict` answers in that form.
 
     Attributes:
-        classes_: The labels, in the order of `predict_proba`'s columns. For a matrix, the numbers of its columns.
+        classes_: The labels of y and of `label_names`, in the order of `predict_proba`'s columns. For a matrix, the
+            numbers of its columns.
         model_: The trained `tae_fast.classify.Classifier`.
     """
 
@@ -195,11 +224,13 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
         if target.form == "one" and len(target.classes) == 1:
             raise ValueError(f"y holds one class, {target.labels[0]}, so there is nothing to tell apart")
         options = {name: getattr(self, name) for name in _DEFAULTS}
+        if options["label_names"] is not None:
+            target, options["label_names"] = target.with_names(options["label_names"])
         if isinstance(pair := options["validation"], tuple | list) and len(pair) == 2:  # `fit` refuses anything else.
             options["validation"] = _as_texts(pair[0]), target.relabel(_Target.read(pair[1]))
         self.model_ = fit(texts, target.documents, keep_label_case=True, **options)
         self.classes_, self._form, self._empty_matrix = target.classes, target.form, target.empty_matrix
-        self._columns = {label: column for column, label in enumerate(target.labels)}
+        self._columns = target.columns()
         return self
 
     def predict_proba(self, X: Iterable[str]) -> np.ndarray:

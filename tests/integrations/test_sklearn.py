@@ -199,6 +199,23 @@ def test_numpy_s_scalars_are_options():
         small(epochs=np.True_).fit(PLAIN, PLAIN)
 
 
+@pytest.mark.parametrize("classes", [["b", "d", "2.0", "c"], [5, 7, 9, 6], ["<x:1>", "<x:2>", "<x:3>", "x:4"]], ids=str)
+def test_a_named_label_that_y_lacks_is_a_class(classes):
+    names = dict(zip(classes[1:], ["goal", ["bank", "loan"], "choir"], strict=True))
+    classifier = clone(small(label_names=names)).fit(PLAIN, classes[:3] * 16)
+    assert classifier.classes_.tolist() == sorted(classes) and classifier.predict(WORDS).tolist() == classes[:3]
+    assert sorted(classifier.model_.label_names.values()) == [["bank", "loan"], ["choir"], ["goal"]]
+    assert (classifier.predict_proba(WORDS) > np.finfo(float).tiny).all()
+
+
+def test_the_columns_of_a_matrix_have_names():
+    classifier = small(label_names={0: "Rain", 3: "Choir", 9: "Other"}).fit(MIXED, np.insert(MATRIX, 3, 0, axis=1))
+    assert classifier.model_.label_names == {"0": ["Rain"], "3": ["Choir"]}
+    assert classifier.predict(WORDS).shape == (3, 4)
+    with pytest.raises(ValueError, match="names none of y's columns"):
+        small(label_names={"rain": "Rain"}).fit(MIXED, MATRIX)
+
+
 class OnNumbers(TextClassifier):
     """scikit-learn's checks pass over an estimator of texts, so this one spells each row of numbers as a text."""
 

@@ -17,6 +17,7 @@ from tae_fast.classify.cli.inputs import Input, names_an_input, open_input, read
 from tae_fast.classify.cli.scores import print_scores
 from tae_fast.classify.cli.writers import JsonLinesWriter, TableWriter
 from tae_fast.classify.data.corpus import Corpus, read_corpus
+from tae_fast.classify.data.labels import unify
 from tae_fast.classify.data.layout import COMPRESSION_SUFFIXES, Layout, Record, format_by_name
 from tae_fast.classify.data.sources import has_split
 from tae_fast.classify.errors import InputError, TextsCut
@@ -109,6 +110,9 @@ def _train(options: Namespace, device: Any, enlist: Callable[[Any], int] | None 
     read_validation = options.validation and partial(read_corpus, options.validation, "test")
     classifier = fitting.train(read_documents, _layout(options), read_validation, device=device, enlist=enlist, **given)
     if tests:
+        if classifier.label_names:  # The model has labels that were not known when the test documents were read.
+            labels = unify(tests.labels, classifier.label_counts, _layout(options).keep_label_case)
+            tests = replace(tests, labels=labels)
         _say(tests.remarks("test"))
         with _reporting_cuts(classifier):
             print_scores(classifier.evaluate_corpus(tests), classifier.name_of)

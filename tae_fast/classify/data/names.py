@@ -99,7 +99,7 @@ def _is_bracketed(label: str) -> bool:
     return label[0] == "<" and label[-1] == ">"
 
 
-def _match(ids: Collection[str], labels: Collection[str], keep_case: bool) -> list[str]:
+def match_ids(ids: Collection[str], labels: Collection[str], keep_case: bool) -> list[str]:
     """For each id, the corpus's label that it stands for, or else the spelling of a new label."""
     # New labels get angle brackets only if the corpus has them, so that all the labels of an answer look alike.
     bracketed = 2 * sum(map(_is_bracketed, labels)) > len(labels)
@@ -128,7 +128,7 @@ def read_names(source: LabelNames, labels: Collection[str], layout: Layout | Non
     if not by_id:
         raise InputError(f"{place} holds no name")
     by_label: dict[str, list[str]] = {}
-    for (each, names), label in zip(by_id.items(), _match(by_id, labels, layout.keep_label_case), strict=True):
+    for (each, names), label in zip(by_id.items(), match_ids(by_id, labels, layout.keep_label_case), strict=True):
         if not label:
             raise InputError(f"{place}: the id {each!a} is blank")
         if label in by_label:

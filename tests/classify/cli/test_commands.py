@@ -298,3 +298,18 @@ def test_explain_reads_a_text_a_file_or_standard_input(cli, stored, tmp_path, mo
     ]:
         assert cli("explain", stored, *arguments, "--out", page).refused(cause)
     assert cli("explain", stored, plain, "--out", plain, "--overwrite").refused("is the input")
+
+
+def test_names_reach_the_answers_and_the_scores(train, cli, corpus, tmp_path):
+    (names := tmp_path / "names.csv").write_text("id,name\nWEATHER,Météo\nweather,Climate\nmusic,Choirs\n", "utf-8")
+    (test := tmp_path / "test.csv").write_text("text,labels\nrain,weather\nchoirs,Music\n")
+    trained = train(model := tmp_path / "model", "--label-names", names, "--test", test)
+    assert trained.out == cli("evaluate", model, test).out != ""
+    answer = json.loads(cli("predict", model, test, "--top-k", 99).out.splitlines()[0])
+    shown = dict(zip(answer["labels"], answer["names"], strict=True))
+    assert (shown["weather"], shown["music"], shown["sport"]) == ("Météo", "Choirs", "sport")
+    table = cli("evaluate", model, test, "--per-label").out
+    assert f" 1{load(model).label_counts['weather']:9}  weather (Météo)\n" in table
+    assert " 1        0  music (Choirs)\n" in table
+    names.write_text("id,name\nfog,Fog\n")
+    assert train(tmp_path / "out", "--label-names", names).refused(names, "names none of the corpus's labels")
