@@ -27,6 +27,7 @@ WORDS = ["rain", "goal", "bank"]
 SETS = [[0], [1], [2], [0, 1], [1, 2], [0, 2]] * 10
 MIXED = [" ".join(WORDS[word] for word in row) for row in SETS]
 MATRIX = np.array([[column in row for column in range(3)] for row in SETS], np.int8)
+UNSEEN = [f"{text} {text}" for text in MIXED]  # A copy of a training text cannot serve for validation.
 PLAIN = WORDS * 16
 
 
@@ -91,7 +92,7 @@ def test_no_label_is_split_folded_or_merged():
 @pytest.mark.parametrize("names, kind", [(["x|y", "X|y", "z"], list), ([7, 0, 1], set)])
 def test_lists_of_labels_come_back_as_lists(names, kind):
     y = [kind(names[column] for column in row) for row in SETS]
-    classifier = small(validation=(MIXED, y)).fit([*MIXED, "void"], [*y, kind()])
+    classifier = small(validation=(UNSEEN, y)).fit([*MIXED, "void"], [*y, kind()])
     answers = classifier.predict(MIXED)
     assert [set(answer) for answer in answers] == [set(row) for row in y] and type(answers[0][0]) is type(names[0])
     assert classifier.classes_.tolist() == sorted(names)
@@ -102,7 +103,7 @@ def test_lists_of_labels_come_back_as_lists(names, kind):
 def test_a_matrix_comes_back_as_a_matrix_even_with_an_empty_column(kind):
     matrix = np.insert(MATRIX, [1] * 8, 0, axis=1)  # column 10 sorts before column 9, as text
     y = kind(matrix)
-    classifier = small(validation=(MIXED, y)).fit(MIXED, y)
+    classifier = small(validation=(UNSEEN, y)).fit(MIXED, y)
     answer = classifier.predict(MIXED)
     assert type(answer) is (type(y) if sparse.issparse(y) else np.ndarray)
     assert answer.dtype == (int if isinstance(y, list) else np.int8)
@@ -177,7 +178,7 @@ def test_lists_of_labels_are_predicted_across_folds(kind):
 @pytest.mark.parametrize("dtype", ["Int8", "boolean", "Float64", {0: bool, 1: "Int64", 2: float}], ids=str)
 def test_a_nullable_data_frame_is_a_matrix(dtype):
     y = pd.DataFrame(MATRIX).astype(dtype)
-    classifier = small(validation=(MIXED, y)).fit(MIXED, y)
+    classifier = small(validation=(UNSEEN, y)).fit(MIXED, y)
     assert classifier.score(MIXED, y) == f1_score(MATRIX, classifier.predict(MIXED), average="micro") == 1
     with pytest.raises(ValueError, match="missing values"):
         small().fit(MIXED, y.convert_dtypes().shift())
@@ -205,7 +206,7 @@ def test_a_named_label_that_y_lacks_is_a_class(classes):
     classifier = clone(small(label_names=names)).fit(PLAIN, classes[:3] * 16)
     assert classifier.classes_.tolist() == sorted(classes) and classifier.predict(WORDS).tolist() == classes[:3]
     assert sorted(classifier.model_.label_names.values()) == [["bank", "loan"], ["choir"], ["goal"]]
-    assert (classifier.predict_proba(WORDS) > np.finfo(float).tiny).all()
+    assert classifier.predict(["choir"]).tolist() == classes[3:]
 
 
 def test_the_columns_of_a_matrix_have_names():

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from classify.paths import ROOT, TINY, contents, python
+from classify.paths import ROOT, STORED, TINY, contents, python
 from tae_fast.classify import Classifier, load
 from tae_fast.classify.training.loop import Trainer
 
@@ -313,3 +314,11 @@ def test_names_reach_the_answers_and_the_scores(train, cli, corpus, tmp_path):
     assert " 1        0  music (Choirs)\n" in table
     names.write_text("id,name\nfog,Fog\n")
     assert train(tmp_path / "out", "--label-names", names).refused(names, "names none of the corpus's labels")
+
+
+def test_an_old_run_resumes_with_its_own_word_rules(cli, no_plot, tmp_path):
+    folder = shutil.copytree(STORED / "version-2", tmp_path / "model")
+    command = "train", STORED / "version-2-corpus.csv", "--out", folder, "--resume", "--words"
+    assert cli(*command, "pairs").refused("--words")
+    assert cli(*command, "standard").status == 0
+    assert load(folder).settings.words == "version-3-standard"
