@@ -184,13 +184,14 @@ class Classifier:
 
     def _with_evidence(self, texts: list[str], words: list[Words], predictions: list[Prediction]) -> list[Explained]:
         columns = [[self.columns[label] for label in each.labels] for each in predictions]
-        vocabulary, in_order = self.vocabulary, self.settings.reads_order
-        return [
-            Explained(*prediction, reasons.evidence(text, split, found, vocabulary, in_order))
-            for prediction, text, split, found in zip(
-                predictions, texts, words, self.ranker.reasons(words, columns), strict=True
-            )
-        ]
+        vocabulary = self.vocabulary
+        if self.settings.reads_order:
+            each_text = zip(texts, words, self.ranker.reasons(words, columns), strict=True)
+            found = [reasons.strongest(each[0], reasons.read(*each, vocabulary, True)) for each in each_text]
+        else:
+            chosen = zip(texts, words, self.ranker.strongest(words, columns), strict=True)
+            found = [reasons.located(*each, vocabulary) for each in chosen]
+        return [Explained(*prediction, spans) for prediction, spans in zip(predictions, found, strict=True)]
 
     def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
         """[texts, labels]: every score. A row sums to 1 only where each text has one label."""

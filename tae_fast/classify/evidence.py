@@ -1,6 +1,6 @@
 """The words behind a label: what each adds to its logit, and where it stands in the text."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -8,9 +8,7 @@ import numpy as np
 from tae_fast.classify.data.vocabulary import Vocabulary
 from tae_fast.classify.data.words import locate_first
 from tae_fast.classify.scoring.scorer import Reasons, Words
-
-MOST_WORDS = 5  # The evidence for a label has at most this many words.
-WEAKEST = 0.1  # A word is left out if its weight is below this share of the strongest word's.
+from tae_fast.classify.scoring.strongest import Strongest, strongest_tokens
 
 
 class Span(TypedDict):
@@ -57,33 +55,22 @@ def read(text: str, words: Words, reasons: Reasons, vocabulary: Vocabulary, in_o
 
 def strongest(text: str, reading: Reading, sign: int = 1) -> list[list[Span]]:
     """For each label, the words that add most to it, or with a `sign` of -1 take most away. Each at its first place."""
-    return _spans(text, _choose(reading.contributions * reading.known, reading.firsts, sign), reading.spans)
+    chosen = strongest_tokens(reading.contributions * reading.known, reading.firsts, sign)
+    return _spans(text, chosen, (reading.spans[place] for row in chosen for place, _ in row))
 
 
-def evidence(text: str, words: Words, reasons: Reasons, vocabulary: Vocabulary, in_order: bool) -> list[list[Span]]:
-    """The same as `strongest(text, read(...))`. Where tokens are units already, only the chosen words are located."""
-    if in_order:
-        return strongest(text, read(text, words, reasons, vocabulary, in_order))
-    chosen = _choose(reasons.contributions * reasons.known, reasons.places, 1)
-    places = list({place for row in chosen for place, _ in row})
-    return _spans(text, chosen, dict(zip(places, locate_first(text, words, places, vocabulary.rules), strict=True)))
+def located(text: str, words: Words, chosen: Strongest, vocabulary: Vocabulary) -> list[list[Span]]:
+    """The evidence for words that were chosen at their first places, as Vanilla-TAE's are."""
+    places = [place for row in chosen for place, _ in row]
+    return _spans(text, chosen, iter(locate_first(text, words, places, vocabulary.rules)))
 
 
-def _choose(weights: np.ndarray, places: np.ndarray, sign: int) -> list[list[tuple[int, float]]]:
-    """From `weights`, [labels, units], the place and the weight of each label's strongest units."""
-    best = (-sign * weights).argsort(1, kind="stable")[:, :MOST_WORDS]
-    rows = zip(places[best].tolist(), weights[np.arange(len(best))[:, None], best].tolist(), strict=True)
+def _spans(text: str, chosen: Strongest, spans: Iterator[tuple[int, int]]) -> list[list[Span]]:
+    """`spans` yields the characters of each chosen word, label by label."""
     return [
-        [(place, weight) for place, weight in zip(firsts, row, strict=True) if sign * weight > WEAKEST * abs(row[0])]
-        for firsts, row in rows
+        [
+            {"text": text[start:end], "start": start, "end": end, "weight": weight}
+            for (_, weight), (start, end) in zip(row, spans, strict=False)
+        ]
+        for row in chosen
     ]
-
-
-def _spans(
-    text: str, chosen: list[list[tuple[int, float]]], spans: Sequence[tuple[int, int]] | Mapping[int, tuple[int, int]]
-) -> list[list[Span]]:
-    def span(place: int, weight: float) -> Span:
-        start, end = spans[place]
-        return {"text": text[start:end], "start": start, "end": end, "weight": float(f"{weight:.4g}")}
-
-    return [[span(place, weight) for place, weight in words] for words in chosen]

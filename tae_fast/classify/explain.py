@@ -13,7 +13,8 @@ import numpy as np
 
 from tae_fast.classify.data.words import whole_glyphs
 from tae_fast.classify.errors import InputError
-from tae_fast.classify.evidence import WEAKEST, Reading, Span, strongest
+from tae_fast.classify.evidence import Reading, Span, strongest
+from tae_fast.classify.scoring.strongest import WEAKEST
 from tae_fast.classify.shading import as_html, shade
 
 if TYPE_CHECKING:

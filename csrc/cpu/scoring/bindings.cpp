@@ -12,6 +12,7 @@
 
 #include "../../named.h"
 #include "../dispatch.h"
+#include "evidence.h"
 #include "names.h"
 #include "search.h"
 #include "words.h"
@@ -48,7 +49,7 @@ std::vector<Text> views_of(const py::list& texts) {
 // One thread's scratch.
 struct Workspace {
   Bag bag;
-  Buffer<float> pooling, features, bounds;
+  Buffer<float> pooling, features, bounds, reader, contributions;
   Buffer<std::int8_t> codes;
   Buffer<FeatureScales> scales;
   TextTerms terms;
@@ -115,6 +116,13 @@ class Model {
     return pooled;
   }
 
+  // Writes what each token of the workspace's bag adds to the label's logit.
+  void contribute(const Pooled& pooled, Index label, Workspace& workspace, float* contributions) const {
+    const std::vector<Token>& tokens = workspace.bag.tokens;
+    float* reader = workspace.reader.reserve(padded(network.width));
+    kernels.contribute(network, tokens.data(), tokens.size(), pooled, label, reader, contributions);
+  }
+
  public:
   Model(const ScoringKernels& kernels, const Network& given, const WordRules& rules, const Text& words, const Text& ngrams)
       : kernels(kernels),
@@ -175,6 +183,40 @@ class Model {
     return py::make_tuple(logits, labels, listed);
   }
 
+  // Returns the `Evidence` for each of each text's labels. With `names`, `plain_texts` are those of `boosts_of`.
+  std::vector<std::vector<Evidence>> strongest(const py::list& given, const std::vector<std::vector<Index>>& labels,
+                                               Index most, float weakest, Index threads, const Names* names,
+                                               const std::vector<std::string_view>& plain_texts) const {
+    const std::vector<Text> texts = views_of(given);
+    if (most < 1 || labels.size() != texts.size() || (names && plain_texts.size() != texts.size()))
+      throw py::value_error("the labels or the names' texts do not fit the texts");
+    std::vector<std::vector<Evidence>> found(texts.size());
+    for_texts(texts.size(), threads, [&](Index first, Index count, Workspace& workspace) {
+      Evidence weights;
+      for (Index text = first; text < first + count; ++text) {
+        const Pooled pooled = encode(texts[text], workspace, workspace.features.reserve(feature_size));
+        std::vector<Match> matches;
+        if (names) matches = names->match_labels(plain_texts[text], labels[text], workspace.terms);
+        for (const Index label : labels[text]) {
+          const Bag& bag = workspace.bag;
+          float logit = names ? names->floor() : 0;
+          weights.clear();
+          if (label >= 0 && label < network.labels) {  // Any other label has only its name.
+            float* contributions = workspace.contributions.reserve(bag.tokens.size());
+            contribute(pooled, label, workspace, contributions);
+            logit = std::accumulate(contributions, contributions + bag.tokens.size(), network.bias[label]);
+            for (std::size_t t = 0; t < bag.tokens.size(); ++t)
+              if (bag.words[t].known) weights.emplace_back(bag.words[t].first_place, contributions[t]);
+          }
+          const auto match = std::find_if(matches.begin(), matches.end(), [&](Match m) { return m.column == label; });
+          if (match != matches.end()) add_match(*names, workspace.terms, *match, logit, weights);
+          found[text].push_back(strongest_of(weights, most, weakest));
+        }
+      }
+    });
+    return found;
+  }
+
   // For a text with U tokens, returns each token's first place and whether its word is known, both [U], what it adds to
   // each of these labels' logits, [labels, U], and its attention, [N, U].
   py::tuple reasons(const py::list& words, const std::vector<Index>& labels) const {
@@ -188,14 +230,14 @@ class Model {
     py::array_t<Index> places(count);
     py::array_t<bool> known(count);
     py::array_t<float> contributions({Index(labels.size()), count}), attention({network.topics, count});
-    float *weights = attention.mutable_data(), *reader = workspace.bounds.reserve(padded(network.width));
+    float* weights = attention.mutable_data();
     for (Index t = 0; t < count; ++t) {
       places.mutable_data()[t] = bag.words[t].first_place, known.mutable_data()[t] = bag.words[t].known;
       for (Index topic = 0; topic < network.topics; ++topic)
         weights[topic * count + t] = pooled.attention[t * padded(network.topics) + topic];
     }
     for (std::size_t i = 0; i < labels.size(); ++i)
-      kernels.contribute(network, bag.tokens.data(), count, pooled, labels[i], reader, contributions.mutable_data() + i * count);
+      contribute(pooled, labels[i], workspace, contributions.mutable_data() + i * count);
     return py::make_tuple(places, known, contributions, attention);
   }
 };
@@ -268,6 +310,7 @@ PYBIND11_MODULE(_scoring, module) {
       .def("prepare", &Model::prepare, py::call_guard<py::gil_scoped_release>())
       .def("features", &Model::features)
       .def("top", &Model::top)
+      .def("strongest", &Model::strongest)
       .def("reasons", &Model::reasons);
   py::class_<Names>(module, "Names", py::module_local())
       .def(py::init(&make_names))

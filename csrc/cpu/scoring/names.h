@@ -54,6 +54,7 @@ struct TextTerms {
   std::vector<Stem*> found;
   Bits stems, wholes, tried;
   std::vector<std::int32_t> candidates;
+  std::vector<std::pair<Index, Index>> words;  // Each word's stem and whole, as `for_terms` gives them.
 
   Stem& slot(std::int32_t term) {
     std::size_t place = std::uint64_t(term) * 0x9e3779b97f4a7c15 >> 32;
@@ -87,10 +88,11 @@ class Names {
     const Index length = std::count(text.begin(), text.end(), separator) + 1;
     std::size_t size = 2;
     while (size < 2 * std::size_t(std::min(length, terms.size()))) size *= 2;
-    read.table.assign(size, {}), read.found.clear();
+    read.table.assign(size, {}), read.found.clear(), read.words.clear();
     read.stems.reset(terms.size()), read.wholes.reset(terms.size());
     std::int32_t place = 0;
     for_terms(text, [&](Index stem, Index whole) {
+      read.words.emplace_back(stem, whole);
       if (whole >= 0) read.wholes.add(whole);
       if (stem >= 0) {
         TextTerms::Stem& entry = read.slot(stem);
@@ -154,7 +156,39 @@ class Names {
       for (std::int32_t i = index.posting_offsets[stem->term]; i < index.posting_offsets[stem->term + 1]; ++i)
         text.tried.add(index.postings[i]);
     text.tried.list(text.candidates);
+    return match_candidates(text);
+  }
 
+  // Those of `match` that belong to one of these labels, which may come in any order.
+  std::vector<Match> match_labels(std::string_view plain_text, const std::vector<Index>& labels, TextTerms& text) const {
+    read(plain_text, text);
+    text.candidates.clear();
+    for (const Index label : labels) {
+      const auto [first, end] = std::equal_range(index.columns, index.columns + index.names, label);
+      for (const std::int32_t* name = first; name < end; ++name) text.candidates.push_back(name - index.columns);
+    }
+    return match_candidates(text);
+  }
+
+  // The place and the share of each of the name's words that the text has. A whole word is preferred.
+  std::vector<std::pair<Index, float>> matched_words(const TextTerms& text, std::int32_t name) const {
+    std::vector<std::pair<Index, float>> found;
+    for (std::int32_t word = index.offsets[name]; word < index.offsets[name + 1]; ++word) {
+      if (!index.shares[word] || !text.stems.has(index.stems[word])) continue;
+      const bool is_whole = text.wholes.has(index.wholes[word]);
+      const auto fits = [&](const auto& terms) {
+        return is_whole ? terms.second == index.wholes[word] : terms.first == index.stems[word];
+      };
+      found.emplace_back(std::find_if(text.words.begin(), text.words.end(), fits) - text.words.begin(), index.shares[word]);
+    }
+    return found;
+  }
+
+  float floor() const { return *index.floor; }
+
+ private:
+  // For each label among `text.candidates`, its name that matches best. A label's names must be neighbours.
+  std::vector<Match> match_candidates(TextTerms& text) const {
     std::vector<Match> matches;
     float best = 0;  // The cover plus the whole cover of the last match, by which a label's names are compared.
     for (const std::int32_t name : text.candidates) {

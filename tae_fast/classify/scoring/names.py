@@ -162,13 +162,13 @@ class NativeMatcher(Matcher):
         return fastest_matcher, (self.index,)
 
     def boosts(self, texts: list[Words]) -> Boosts:
-        return Boosts(*self.compiled.boosts(list(map(_plain_bytes, texts)), self.threads))
+        return Boosts(*self.compiled.boosts(list(map(plain_bytes, texts)), self.threads))
 
     def _numbered_words(self, words: Words) -> Any:
-        return self.compiled.terms(_plain_bytes(words))
+        return self.compiled.terms(plain_bytes(words))
 
 
-def _plain_bytes(words: Words) -> bytes:
+def plain_bytes(words: Words) -> bytes:
     return plain_text(words).encode(errors="replace")
 
 

@@ -8,9 +8,11 @@ import numpy as np
 from tae_fast.classify.data.documents import Cuts
 from tae_fast.classify.scoring import familiarity
 from tae_fast.classify.scoring.boosts import UNMATCHED, Boosts
-from tae_fast.classify.scoring.names import Matcher, fastest_matcher
+from tae_fast.classify.scoring.names import Matcher, NativeMatcher, fastest_matcher, plain_bytes
+from tae_fast.classify.scoring.native import NativeScorer
 from tae_fast.classify.scoring.plain import PlainScorer, highest
 from tae_fast.classify.scoring.scorer import Reasons, Scorer, Words
+from tae_fast.classify.scoring.strongest import MOST_WORDS, WEAKEST, Strongest, strongest_tokens
 from tae_fast.classify.storage.format import Description
 
 WORDS_AT_ONCE = 1 << 19  # A chunk of texts ends at about this many words, which bounds the memory.
@@ -132,3 +134,12 @@ class Ranker:
                 reasons.contributions[np.equal(biases, UNMATCHED)] = 0
             found.append(self.matcher.with_matches(reasons, words, each, biases) if self.matcher else reasons)
         return found
+
+    def strongest(self, texts: list[Words], columns: list[list[int]]) -> list[Strongest]:
+        """The strongest tokens of `reasons`. The C++ module finds them without making arrays of all the others."""
+        scorer, matcher = self.scorer, self.matcher
+        if not isinstance(scorer, NativeScorer) or not isinstance(matcher, NativeMatcher | None):
+            found = self.reasons(texts, columns)
+            return [strongest_tokens(each.contributions * each.known, each.places) for each in found]
+        names = (matcher.compiled, list(map(plain_bytes, texts))) if matcher else (None, [])
+        return scorer.compiled.strongest(texts, columns, MOST_WORDS, WEAKEST, scorer.threads, *names)

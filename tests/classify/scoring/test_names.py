@@ -129,6 +129,17 @@ def test_cpp_and_numpy_match_the_same_names(model):
         assert native.matched_words(each, names) == plain.matched_words(each, names)
 
 
+def test_cpp_and_numpy_give_the_same_evidence(folder, model):
+    texts, plain = TEST[0][:60] + ODD, load(folder, backend="reference")
+    words = [model.vocabulary.split(text)[0] for text in texts]
+    columns = [[model.columns[label] for label in [*each.labels, *NEW]] for each in model.predict(texts)]
+    found, expected = (each.ranker.strongest(words, columns) for each in (model, plain))
+    assert sum(len(row) for text in expected for row in text) > 300
+    for ours, theirs in zip(found, expected, strict=True):
+        for row, wanted in zip(ours, theirs, strict=True):
+            assert dict(row) == pytest.approx(dict(wanted), rel=2e-3)
+
+
 def test_the_postings_find_every_name_that_is_covered(model):
     index = model.description.name_index
     owners, order = np.arange(len(index.columns)).repeat(np.diff(index.offsets)), index.stems.argsort()
