@@ -23,9 +23,10 @@ def scoring_registers(plan: Plan) -> int | None:
 def shared_backward_registers(plan: Plan, dtype: torch.dtype) -> int:
     """The limit on each thread's registers in `shared_backward_kernel`.
 
-    The lower limit lets more warps hide each other's loads, and spills only outside the inner loops. Programs of one
-    warp are the exception: before sm_90 it makes their inner loop spill. They also gain little from it, since their
-    launch has at most 1,024 warps, which is about 8 for each multiprocessor of an A100 or H100.
+    The lower limit lets more warps hide each other's loads, and its spills lie almost all outside the inner loops.
+    Programs of one warp are the exception: before sm_90, spills would be up to an eighth of their inner loop. They also
+    gain little from the lower limit, since their launch has at most 1,024 warps, or 8 to 10 for each multiprocessor of
+    an H100 or A100.
     """
     is_one_warp = plan.backward_columns == 32
     return ALL_REGISTERS if dtype == torch.float64 or is_one_warp else REGISTERS_FOR_12_WARPS
