@@ -41,6 +41,17 @@ def _exporting_to_onnx() -> bool:
     return tracing and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
+def _queries(weights: dict[str, Any], for_cpu_kernels: bool) -> Tensor:
+    """The topics' queries. The CPU kernels get them in float32, since rounding them would be their largest error."""
+    topics, query_weight, bias = weights["topics"], weights["query_weight"], weights.get("query_bias")
+    # Per-topic weights in bfloat16 are left alone, as converting them would take several times as long as the product.
+    widen = topics.dtype == torch.float16 or (topics.dtype == torch.bfloat16 and query_weight.dim() == 2)
+    if not (widen and for_cpu_kernels):
+        return reference.project_topics(topics, query_weight, bias)
+    with without_autocast(topics):
+        return reference.project_topics(topics.float(), query_weight.float(), None if bias is None else bias.float())
+
+
 def _encode(
     hidden: Tensor,
     mask: Tensor | None,
@@ -85,7 +96,7 @@ def _encode(
         real=mask,
         offsets=offsets,
         index=index,
-        queries=reference.project_topics(weights["topics"], weights["query_weight"], weights.get("query_bias")),
+        queries=_queries(weights, for_cpu_kernels=hidden.is_cpu and not by_reference),
         key_weight=weights["key_weight"],
         score_weight=weights["score_weight"],
         gate_down=weights["gate_down"],

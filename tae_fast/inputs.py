@@ -38,11 +38,18 @@ class Inputs(Differentiable[Tensor]):
 
     tokens: Tokens
     feature_gate: bool
+    # The queries before they were rounded to a half type, where the caller computed them in float32.
+    unrounded_queries: Tensor | None = None
     with_vectors: bool = False  # Whether the topic vectors are wanted in place of the output.
 
     @property
     def per_topic(self) -> bool:
         return self.key_weight.dim() == 3
+
+    @property
+    def best_queries(self) -> Tensor:
+        """The queries for a backend that takes them in either dtype."""
+        return self.queries if self.unrounded_queries is None else self.unrounded_queries
 
     def kept_shape(self, training: bool) -> tuple[int, int]:
         """The shape of the keys that a forward keeps for its backward.

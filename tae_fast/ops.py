@@ -31,7 +31,7 @@ class Call(NamedTuple):
     real: Tensor | None  # [B, L], False at padding
     offsets: Tensor | None  # [B + 1]
     index: Tensor | None  # type: ignore[assignment]
-    queries: Tensor  # [N, A]
+    queries: Tensor  # [N, A]. Beside the half types they may be float32.
     key_weight: Tensor
     score_weight: Tensor
     gate_down: Tensor
@@ -53,9 +53,11 @@ class Call(NamedTuple):
         tokens = Tokens.of(
             hidden.contiguous(), _contiguous(real), _contiguous(offsets), _contiguous(index), self.max_length
         )
+        queries = self.queries.contiguous()
+        unrounded = queries.dtype != hidden.dtype
         return Inputs(
             tokens.values,
-            self.queries.contiguous(),
+            queries.to(hidden.dtype) if unrounded else queries,
             self.key_weight.contiguous(),
             self.score_weight.contiguous(),
             self.gate_down.contiguous(),
@@ -63,6 +65,7 @@ class Call(NamedTuple):
             _contiguous(self.score_bias),
             tokens=tokens,
             feature_gate=self.feature_gate,
+            unrounded_queries=queries if unrounded else None,
             with_vectors=self.with_vectors,
         )
 

@@ -33,7 +33,7 @@ TAE_INLINE Vec<Pair> multiply_add(Vec<Pair> sum, Vec<Pair> x, Vec<Pair> y) {
 constexpr bool has_integer_products = true;
 TAE_INLINE Vec<Pair> multiply_add(Vec<Pair> sum, Vec<Pair> x, Vec<Pair> y) {
   Vec<Pair> product;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(x), "x"(y));
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(product) : "x"(x), "x"(y));
   return sum;
 }
 #else

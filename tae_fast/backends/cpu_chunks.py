@@ -63,7 +63,7 @@ class Chunks:
 
         self.products = key_products(self.kernels, inputs, instruction_set)
         self.key_dtype, self.key_weight = self.products.dtype, inputs.key_weight
-        small: Sequence[Tensor] = inputs.queries, inputs.score_weight, inputs.gate_down, inputs.gate_up
+        small: Sequence[Tensor] = inputs.best_queries, inputs.score_weight, inputs.gate_down, inputs.gate_up
         if self.dtype != self.wide:
             small, self.key_weight = [tensor.to(self.wide) for tensor in small], self.key_weight.to(self.key_dtype)
         self.queries, self.score_weight, self.gate_down, self.gate_up = small

@@ -84,13 +84,13 @@ def choose_route(inputs: Inputs, slots: int, cpu: Processor) -> Route:
     """The fastest route that is accurate enough for a call whose real tokens use `slots` rows."""
     dtype, (attention_dim, width) = inputs.values.dtype, inputs.key_weight.shape[-2:]
     columns = inputs.key_weight.numel() // width
-    on_own_units = dtype == torch.bfloat16 and cpu.multiplies_bfloat16
-    if on_own_units and (cpu.has_amx or inputs.per_topic):  # Per-topic keys in bfloat16 also halve the memory traffic.
+    # With per-topic weights, keys in bfloat16 halve the memory traffic, and the large weight need not be converted.
+    if dtype == torch.bfloat16 and (cpu.has_amx or (cpu.multiplies_bfloat16 and inputs.per_topic)):
         return Route.TORCH
     repays_rounding = slots >= MIN_INTEGER_ROWS and min(width, columns) >= MIN_INTEGER_WIDTH
     if cpu.integers_are_faster and repays_rounding and _may_round(dtype):
         return Route.INTEGER_TILES
-    if on_own_units or not cpu.has_vector_tiles:
+    if not cpu.has_vector_tiles:
         return Route.TORCH
     # MKL reaches half of Zen 5's speed, and on any AMD processor it spends most of a small call packing the weight.
     if cpu.is_zen5_or_later or (cpu.is_amd and slots <= MAX_FEW_ROWS):

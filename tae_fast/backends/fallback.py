@@ -69,7 +69,7 @@ class _Batch:
 
 
 def _widened(inputs: Inputs) -> list[Tensor]:
-    weights = inputs.queries, inputs.key_weight, inputs.score_weight, inputs.gate_down, inputs.gate_up
+    weights = inputs.best_queries, inputs.key_weight, inputs.score_weight, inputs.gate_down, inputs.gate_up
     return [weight.to(accumulation_dtype(weight.dtype)) for weight in weights]
 
 

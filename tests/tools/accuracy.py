@@ -155,41 +155,46 @@ def _reordered(problem, seed):
 
 
 def _sizes_of_terms(problem):
-    """The norm that each weight's gradient would have if no term of its sums had a sign."""
+    """For each weight's gradient, the root of the sum of squares of all the products that the chain rule adds up in it.
+
+    This follows the backward with every factor squared, so each variable below holds squares. A difference such as
+    1 - tanh^2 counts as two terms.
+    """
     tensors, feature_gate = problem.tensors, problem.gate == "feature"
-    size = {name: tensor.abs() for name, tensor in (tensors | problem.extras).items()}
+    square = {name: tensor**2 for name, tensor in (tensors | problem.extras).items()}
     hidden = problem.states(tensors["hidden"]).masked_fill(~problem.real[:, :, None], 0)
     keywords = {**tensors, "hidden": hidden, "mask": problem.mask, "gate": problem.gate, "backend": "reference"}
-    attention, gate, _ = functional.attention(**keywords)  # [B, N, L] and [B, C]
-    states, direction, squeezed = hidden.abs(), problem.grad_output.abs()[:, None, :], 1 if feature_gate else 2
+    attention, gate, _ = (tensor**2 for tensor in functional.attention(**keywords))  # [B, N, L] and [B, C]
+    states, grad_output, squeezed = hidden**2, problem.grad_output[:, None, :] ** 2, 1 if feature_gate else 2
 
     vectors = attention @ states
-    summary = vectors.mean(squeezed)
-    grad_gate = (direction * vectors).sum(squeezed) + size.get("gate", 0)
-    grad_attention = size.get("weights", 0)
-    if "share" in size:
-        grad_attention = grad_attention + size["share"][:, None, :] * (1 if feature_gate else gate[:, :, None])
-        grad_gate = grad_gate + (0 if feature_gate else (attention * size["share"][:, None, :]).sum(2))
+    averaged = vectors.shape[squeezed]  # how many numbers each entry of the summary is the mean of
+    summary = vectors.sum(squeezed) / averaged**2
+    grad_gate = (grad_output * vectors).sum(squeezed) + square.get("gate", 0)
+    grad_attention = square.get("weights", 0)
+    if "share" in square:
+        grad_attention = grad_attention + square["share"][:, None, :] * (1 if feature_gate else gate[:, :, None])
+        grad_gate = grad_gate + (0 if feature_gate else (attention * square["share"][:, None, :]).sum(2))
     grad_logits = grad_gate * gate * (1 + gate)
-    grad_bottleneck = grad_logits @ size["gate_up"]
-    grad_summary = (grad_bottleneck @ size["gate_down"]).unsqueeze(squeezed) / vectors.shape[squeezed]
-    grad_vectors = gate.unsqueeze(squeezed) * direction + grad_summary + size.get("topic_vectors", 0)
+    grad_bottleneck = grad_logits @ square["gate_up"]
+    grad_summary = (grad_bottleneck @ square["gate_down"]).unsqueeze(squeezed) / averaged**2
+    grad_vectors = gate.unsqueeze(squeezed) * grad_output + grad_summary + square.get("topic_vectors", 0)
     grad_attention = grad_attention + grad_vectors @ states.mT
     grad_scores = attention * (grad_attention + (attention * grad_attention).sum(2, keepdim=True))
 
     queries = reference.project_topics(tensors["topics"], tensors["query_weight"], tensors.get("query_bias"))
     key_weight = tensors["key_weight"].expand(len(queries), -1, -1)
-    tanh = (queries[:, None, :] + torch.einsum("bld,nad->bnla", hidden, key_weight)).tanh()
-    grad_sums = grad_scores[..., None] * (1 + tanh**2) * size["score_weight"].expand_as(queries)[:, None, :]
+    tanh = (queries[:, None, :] + torch.einsum("bld,nad->bnla", hidden, key_weight)).tanh() ** 2
+    grad_sums = grad_scores[..., None] * (1 + tanh**2) * square["score_weight"].expand_as(queries)[:, None, :]
     grad_queries = grad_sums.sum((0, 2))
     terms = {
-        "topics": (grad_queries[:, None, :] @ size["query_weight"])[:, 0],
-        "query_weight": grad_queries[:, :, None] * size["topics"][:, None, :],
+        "topics": (grad_queries[:, None, :] @ square["query_weight"])[:, 0],
+        "query_weight": grad_queries[:, :, None] * square["topics"][:, None, :],
         "query_bias": grad_queries,
         "key_weight": torch.einsum("bnla,bld->nad", grad_sums, states),
-        "score_weight": torch.einsum("bnl,bnla->na", grad_scores, tanh.abs()),
+        "score_weight": torch.einsum("bnl,bnla->na", grad_scores, tanh),
         "score_bias": grad_scores.sum(1),
         "gate_down": grad_bottleneck.T @ summary,
-        "gate_up": grad_logits.T @ (summary @ size["gate_down"].T),
+        "gate_up": grad_logits.T @ (summary @ square["gate_down"].T),
     }
-    return {name: _norm(terms[name].sum_to_size(tensors[name].shape)) for name in terms if name in tensors}
+    return {name: terms[name].sum().sqrt().item() for name in terms if name in tensors}
