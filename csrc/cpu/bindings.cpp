@@ -26,6 +26,7 @@ namespace {
 
 const auto runnable = TAE_RUNNABLE(kernels);
 
+// Whether the processor has instructions that multiply bfloat16.
 bool multiplies_bfloat16() {
 #if defined(__x86_64__) && (defined(__clang__) || __GNUC__ >= 11)
   return __builtin_cpu_supports("avx512bf16");
@@ -34,7 +35,7 @@ bool multiplies_bfloat16() {
 #endif
 }
 
-// Whether it has Intel's matrix units for bfloat16. Not every compiler's __builtin_cpu_supports knows them.
+// Whether the processor has Intel's matrix units for bfloat16. Not every compiler's __builtin_cpu_supports knows them.
 bool has_amx() {
 #if defined(__x86_64__)
   unsigned eax, ebx, ecx, edx;
@@ -68,7 +69,7 @@ bool is_amd() {
 
 bool is_zen5_or_later() {
 #if defined(__x86_64__) && (defined(__clang__) || __GNUC__ >= 11)
-  return is_amd() && __builtin_cpu_supports("avx512vp2intersect");  // which Zen 4 lacks
+  return is_amd() && __builtin_cpu_supports("avx512vp2intersect");  // Zen 4 lacks this extension.
 #else
   return false;
 #endif
@@ -83,6 +84,7 @@ void advise_huge_pages([[maybe_unused]] std::uintptr_t address, [[maybe_unused]]
 #endif
 }
 
+// These structures give a keyword to arguments that the kernels take on their own.
 struct Scores {
   void* scores;
 };
@@ -100,6 +102,7 @@ struct ByRow {
   Index row_bytes;
 };
 
+// Each `fill` reads a structure's fields from the keywords of the same names.
 #define FIELD(name) TAE_READ(named, x, name)
 void fill(Named& named, Batch& x) {
   FIELD(dtype), FIELD(values), FIELD(rows), FIELD(width), FIELD(documents), FIELD(topics), FIELD(threads);
@@ -138,7 +141,7 @@ void fill(Named& named, GradValues& x) { FIELD(grad_values); }
 void fill(Named& named, ByRow& x) { FIELD(array), FIELD(row_bytes); }
 #undef FIELD
 
-// The keywords must be just the fields of these structures.
+// Fills these structures from the keywords. A keyword that is missing or left over raises TypeError.
 template <class... Structures>
 std::tuple<Structures...> parse(const py::kwargs& keywords) {
   Named named(keywords);
@@ -148,18 +151,19 @@ std::tuple<Structures...> parse(const py::kwargs& keywords) {
   return structures;
 }
 
-// One call's batch, and the kernels that will work on it.
+// Python's `Batch`: one call's tokens, the kernels that work on them, and what one kernel leaves for the next.
 struct Work : Layout {
   const Kernels& kernels;
-  Index pooled = 0;  // the documents before this one are finished
+  Index pooled = 0;  // The documents before this one are finished.
   Upstream upstream{};
-  std::vector<std::unique_ptr<char[]>> arrays;  // of `upstream`
+  std::vector<std::unique_ptr<char[]>> arrays;  // These own the memory that `upstream` points to.
   VectorGradients of_vectors{};
-  std::vector<double> grad_bias;  // of `of_vectors`
+  std::vector<double> grad_bias;  // This owns the memory of `of_vectors.grad_bias`.
   void* grad_score_bias = nullptr;
 
   Work(const Kernels& kernels, const Batch& sizes, const Tokens& tokens) : Layout(sizes, tokens), kernels(kernels) {}
 
+  // The batch with each slot's uses, which are listed when they are first needed.
   const Batch& with_uses() {
     if (!batch.uses) list_uses();
     return batch;
@@ -169,20 +173,20 @@ struct Work : Layout {
   Index project(Projection call) { return kernels.project(batch, call); }
   void project_backward(Projection call, StateGradients to) { kernels.project_backward(batch, call, to); }
   void add_weight_gradient(Projection call) { kernels.add_weight_gradient(batch, call); }
-  // Chunks come in order, and within a chunk the topics do.
+  // Chunks must come in the order of their slots, and within a chunk in the order of their topics.
   void encode(Chunk chunk, Encoding encoding) {
     const Index first = pooled;
     if (chunk.first_topic + chunk.topics == batch.topics) pooled = documents_before(chunk.end);
     kernels.encode(batch, chunk, first, pooled, encoding);
   }
-  // The first step of a backward. Those after it take `upstream` from here.
+  // This is the first step of the output's backward. The later steps take `upstream` from here.
   void gate_backward(Gate gate, GateGradients gradients, Upstream given) {
     const Index gated = gate.feature_gate ? batch.width : batch.topics, bytes = batch.dtype == Dtype::float64 ? 8 : 4;
     const auto wide = [&](Index count) { return arrays.emplace_back(new char[count * bytes]).get(); };
     upstream = given;
     upstream.feature_gate = gate.feature_gate;
-    upstream.direction = wide(batch.documents * batch.width);
-    upstream.alignment = wide(batch.tokens * 2);
+    upstream.grad_pooled = wide(batch.documents * batch.width);
+    upstream.token_terms = wide(batch.tokens * 2);
     upstream.expected = wide(batch.documents * 3 * 2 * batch.topics);
     upstream.gate = wide(batch.documents * gated);
     upstream.grad_summary = wide(batch.documents * gated);
@@ -200,7 +204,7 @@ struct Work : Layout {
   }
   void score(Chunk chunk, Scores to) { kernels.score(batch, chunk, to.scores); }
   void topic_vectors(TopicVectors call) { kernels.topic_vectors(batch, call); }
-  // The first step of a backward, as above.
+  // This is the first step of the topic vectors' backward. The later steps take `of_vectors` from here.
   void topic_vectors_backward(VectorGradients given, GradScoreBias to) {
     of_vectors = given, grad_score_bias = to.grad_score_bias;
     if (grad_score_bias) grad_bias.resize(batch.tokens), of_vectors.grad_bias = grad_bias.data();
@@ -215,7 +219,7 @@ struct Work : Layout {
   void add_rows(Block block, GradValues to) { kernels.add_rows(batch, block, to.grad_values); }
 };
 
-// The method as Python calls it: with its structures' fields as keywords, and running without the GIL.
+// Wraps a method so that it takes its structures' fields as keywords, and runs without the GIL.
 template <class Result, class... Structures>
 auto by_keyword(Result (Work::*method)(Structures...)) {
   return [method](Work& work, const py::kwargs& keywords) {
@@ -227,7 +231,7 @@ auto by_keyword(Result (Work::*method)(Structures...)) {
 
 }  // namespace
 
-void bind_classifier(py::module_ module);  // in classify/
+void bind_classifier(py::module_ module);  // It is defined in classify/bindings.cpp.
 
 PYBIND11_MODULE(_cpu, module) {
   bind_classifier(module.def_submodule("classify"));

@@ -8,6 +8,7 @@ namespace tae::TAE_INSTRUCTION_SET {
 struct BFloat16 { std::uint16_t bits; };
 struct Float16 { std::uint16_t bits; };
 
+// Throughout the kernels, S is the type in which numbers are stored, and T = Wide<S> the one in which they are summed.
 template <class S>
 using Wide = std::conditional_t<std::is_same_v<S, double>, double, float>;
 
@@ -26,10 +27,11 @@ void with_dtype(Dtype dtype, Body body) {
 
 using Words = Bits<float>;
 using HalfWords = VectorOf<std::uint16_t, vector_bytes / 2>::type;
-constexpr std::uint32_t half_rebias = (127 - 15) << 23;  // from float16's exponent to float's
+constexpr std::uint32_t half_rebias = (127 - 15) << 23;  // This turns float16's exponent into float's.
 
+// Widens each 16-bit lane to 32 bits.
 TAE_INLINE Words extend(HalfWords x) {
-#if defined(__AVX512F__)  // GCC would convert each half on its own
+#if defined(__AVX512F__)  // GCC would convert each half of the vector on its own.
   return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x)));
 #elif defined(__AVX2__)
   return Words(_mm256_cvtepu16_epi32(__m128i(x)));
@@ -38,6 +40,7 @@ TAE_INLINE Words extend(HalfWords x) {
 #endif
 }
 
+// `widen` turns the bits of a half type into floats, and `narrow` does the reverse. The last argument names the type.
 TAE_INLINE Vec<float> widen(Words x, BFloat16) { return Vec<float>(x << 16); }
 
 TAE_INLINE Vec<float> widen(Words x, Float16) {
@@ -55,7 +58,7 @@ TAE_INLINE Words round_off(Words x) { return (x + ((1u << (bits - 1)) - 1) + (x 
 TAE_INLINE Words narrow(Vec<float> x, BFloat16) { return x == x ? round_off<16>(Words(x)) : Words{} + 0x7fc0; }
 
 TAE_INLINE Words narrow(Vec<float> x, Float16) {
-  const Vec<float> magnitude = min(abs<float>(x), splat(65536.0f));  // which comes out as infinity
+  const Vec<float> magnitude = min(abs<float>(x), splat(65536.0f));  // 65536 comes out as infinity.
   const Words subnormal = Words(magnitude + 0.5f) & 0x7ff, normal = round_off<13>(Words(magnitude) - half_rebias);
   return x == x ? (magnitude < 0x1p-14f ? subnormal : normal) | (Words(x) >> 16 & 0x8000) : Words{} + 0x7e00;
 }
@@ -78,14 +81,14 @@ TAE_INLINE HalfWords to_halves(Vec<float> x, Float16) {
 }
 #endif
 
-// What a store and a load would make of x.
+// Rounds x as storing it in type S would.
 template <class S>
 TAE_INLINE Vec<Wide<S>> rounded(Vec<Wide<S>> x) {
   if constexpr (sizeof(S) == 2) return from_halves(to_halves(x, S{}), S{});
   else return x;
 }
 
-// As `read` and `write`: only the first `count` lanes touch memory.
+// `load` and `store` convert between S and its wide type. Only the first `count` lanes touch memory.
 template <class S>
 TAE_INLINE Vec<Wide<S>> load(const S* source, Index count) {
   if constexpr (sizeof(S) == 2) return from_halves(read<HalfWords>(source, count), S{});

@@ -1,26 +1,27 @@
-// The factors of the key projection's products: rows that are read where they lie, and a weight that is packed once.
+// The factors of the key projection's products: rows that are read where they lie, and a factor that is packed once.
 #pragma once
 
 #include "panel.h"
+#include "transpose.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 
-// A matrix with a row for each slot of a projection: either the states or the keys' gradient. T is the wide type.
+// A matrix whose rows are read where they lie: the states, the keys' gradient or the weight. T is the wide type.
 template <class T>
-struct SlotRows {
+struct Rows {
   const void* data;
   Dtype dtype;
-  const Index* row_of;  // Each slot's row of `data`, or null if they come in order.
+  const Index* row_of;  // Where each row lies in `data`, or null if they come in order.
   Index count, width;
 
   static constexpr Dtype wide = sizeof(T) == 8 ? Dtype::float64 : Dtype::float32;
 
-  static SlotRows states(const Batch& batch, const Projection& call) {
+  static Rows states(const Batch& batch, const Projection& call) {
     const Index count = call.end - call.begin;
     if (batch.row_of) return {batch.values, batch.dtype, batch.row_of + call.begin, count, batch.width};
     return {element(batch.values, batch.dtype, call.begin * batch.width), batch.dtype, nullptr, count, batch.width};
   }
-  static SlotRows keys(const Projection& call) { return {call.keys, wide, nullptr, call.end - call.begin, call.columns}; }
+  static Rows keys(const Projection& call) { return {call.keys, wide, nullptr, call.end - call.begin, call.columns}; }
 
   TAE_INLINE const char* address(Index row) const { return element(data, dtype, (row_of ? row_of[row] : row) * width); }
 
@@ -37,13 +38,13 @@ struct SlotRows {
 // Brings a rectangle of a matrix into the second-level cache, a few rows at a time.
 template <class T>
 class Prefetcher {
-  const SlotRows<T>& matrix;
+  const Rows<T>& matrix;
   const Index end_row, rows, first_byte, end_byte;
   Index row;
 
  public:
   // The rectangle may reach past the matrix's last row.
-  Prefetcher(const SlotRows<T>& matrix, Index first_row, Index rows, Index first_column, Index columns)
+  Prefetcher(const Rows<T>& matrix, Index first_row, Index rows, Index first_column, Index columns)
       : matrix(matrix),
         end_row(min(first_row + rows, matrix.count)),
         rows(rows),
@@ -63,12 +64,11 @@ class Prefetcher {
 // A whole right factor of [depth, columns], as panels of nearly equal depth.
 template <class T>
 class PackedFactor {
-  const Index depth;
-
  public:
+  const Index depth;
   const Index panel_depth;  // It is a whole number of vectors, and only the last panel is shallower.
-  const Index count = ceil_div(depth, panel_depth);
-  const Index vectors;
+  const Index count = ceil_div(depth, panel_depth);  // The number of panels.
+  const Index vectors;                               // The number of vectors in a row.
 
  private:
   const Panels<T> panels;
@@ -89,7 +89,21 @@ class PackedFactor {
   }
 };
 
-// Multiplies rows by a weight in floats.
+// Packs the transpose of a matrix as a right factor. `rows` are at most a vector's worth of its rows, and become
+// this vector of columns in every panel.
+template <class T>
+void pack_transposed(const T* const* rows, Index count, Index vector, const PackedFactor<T>& packed) {
+  for (Index index = 0; index < packed.count; ++index) {
+    const Panel<T> panel = packed[index];
+    const Index offset = index * packed.panel_depth, stride = panel.stride(vector);
+    Vec<T>* const target = panel.top(vector);
+    transpose_rows<T>(
+        count, panel.depth, [=](Index row, Index at, Index size) { return load(rows[row] + offset + at, size); },
+        [=](Index k, Vec<T> entries) { target[k * stride] = entries; });
+  }
+}
+
+// Writes or adds the product of a block of rows and a packed factor to the block's results, in floats.
 template <class T>
 void multiply_rows(RowBlock<T> block, const PackedFactor<T>& weight, bool add, Prefetcher<T>& upcoming) {
   for (Index index = 0; index < weight.count; ++index) {
@@ -148,8 +162,9 @@ class IntegerProduct {
         const auto entries = [=](Index row, Index at, Index count) __attribute__((always_inline)) {
           return load(rows[row] + offset + at, count) * load(balance + at, lanes<float>);
         };
-        row_steps[own][first / lanes<float>] = round_rows(min(lanes<float>, block.count - first), weight[index].depth,
-                                                          entries, rounded_rows[own] + first * row_vectors, row_vectors);
+        const Index count = min(lanes<float>, block.count - first);
+        row_steps[own][first / lanes<float>] =
+            round_rows(count, weight[index].depth, entries, rounded_rows[own] + first * row_vectors, row_vectors);
       }
     }
   }
@@ -162,7 +177,8 @@ class IntegerProduct {
       const Pair* const pairs = rounded_rows.scalars(thread * weight.count + index);
       RowBlock<Pair> chosen;
       for (Index row = 0; row < block.count; ++row)
-        if (is_chosen(row)) chosen.add(pairs + row * row_vectors * lanes<Pair>, block.result[row], steps(thread, index)[row]);
+        if (is_chosen(row))
+          chosen.add(pairs + row * row_vectors * lanes<Pair>, block.result[row], steps(thread, index)[row]);
       multiply_rounded(chosen, index, add || index, upcoming);
     }
   }

@@ -23,20 +23,20 @@ TAE_INLINE void with_logits(const Gate& gate, const T* summary, Index size, T* b
   }
 }
 
-// `opened` has room for whole vectors.
+// Writes the gate's `size` values for this summary. `values` must have room for whole vectors.
 template <class T>
-void excite(const Gate& gate, const T* summary, Index size, T* bottleneck, Vec<T>* opened) {
+void compute_gate(const Gate& gate, const T* summary, Index size, T* bottleneck, Vec<T>* values) {
   with_logits(gate, summary, size, bottleneck, [=](Index at, Vec<T> logits) {
-    opened[at / lanes<T>] = sigmoid<T>(logits);
+    values[at / lanes<T>] = sigmoid<T>(logits);
   });
 }
 
-// x^T times a matrix of [rows, columns], in the vector of columns from `at`.
+// One vector of the product of x and a matrix of [rows, columns], starting at column `at`.
 template <class T>
 TAE_INLINE Vec<T> combine_rows(const T* x, const void* matrix, Index rows, Index columns, Index at) {
   const T* const first = static_cast<const T*>(matrix) + at;
   const auto term = [=](Index row) { return x[row] * load(first + row * columns, columns - at); };
-  Vec<T> totals[4] = {};  // so that no addition waits for the last
+  Vec<T> totals[4] = {};  // With one sum, each addition would wait for the last.
   Index row = 0;
   for (; row + 4 <= rows; row += 4) {
     TAE_UNROLL
@@ -46,9 +46,10 @@ TAE_INLINE Vec<T> combine_rows(const T* x, const void* matrix, Index rows, Index
   return (totals[0] + totals[1]) + (totals[2] + totals[3]);
 }
 
-// From ds, which `grad_logits` holds at first, fills the document's rows of `gradients`, and of s and dz in `upstream`.
+// The backward of `compute_gate` for one document. On entry `gradients.grad_logits` holds the gradient of the gate's
+// values. It fills the document's rows of `gradients`, and of `upstream.gate` and `upstream.grad_summary`.
 template <class T>
-void excite_backward(const Gate& gate, const GateGradients& gradients, const Upstream& upstream, Index size,
+void gate_network_backward(const Gate& gate, const GateGradients& gradients, const Upstream& upstream, Index size,
                      Index document) {
   const Index units = gate.gate_dim;
   T* const bottleneck = static_cast<T*>(gradients.bottleneck) + document * units;
@@ -56,9 +57,9 @@ void excite_backward(const Gate& gate, const GateGradients& gradients, const Ups
   T* const grad_logits = static_cast<T*>(gradients.grad_logits) + document * size;
   const T* const summary = static_cast<const T*>(gradients.summary) + document * size;
   with_logits(gate, summary, size, bottleneck, [&](Index at, Vec<T> logits) {
-    const Vec<T> opened = sigmoid<T>(logits);
-    store(static_cast<T*>(upstream.gate) + document * size + at, opened, size - at);
-    store(grad_logits + at, load(grad_logits + at, size - at) * opened * (1 - opened), size - at);
+    const Vec<T> values = sigmoid<T>(logits);
+    store(static_cast<T*>(upstream.gate) + document * size + at, values, size - at);
+    store(grad_logits + at, load(grad_logits + at, size - at) * values * (1 - values), size - at);
   });
   for (Index at = 0; at < units; at += lanes<T>) {
     const Vec<T> gradient = combine_rows(grad_logits, gate.gate_up, size, units, at);

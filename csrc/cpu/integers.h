@@ -131,7 +131,8 @@ TAE_INLINE Floats round_rows(Index rows, Index depth, const Entries& entries, Ve
   for (Index row = 0; row < rows; ++row, target += stride) {
     const Floats scale = splat(scales[row]);
     const auto round_vector = [&](Index at, Index low_count, Index high_count) __attribute__((always_inline)) {
-      target[at / lanes<Pair>] = round_to_pairs(entries(row, at, low_count), entries(row, pairs + at, high_count), scale);
+      target[at / lanes<Pair>] =
+          round_to_pairs(entries(row, at, low_count), entries(row, pairs + at, high_count), scale);
     };
     Index at = 0;
     for (; pairs + at + lanes<float> <= depth; at += lanes<float>) round_vector(at, lanes<float>, lanes<float>);

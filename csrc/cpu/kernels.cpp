@@ -1,4 +1,5 @@
-// One instruction set's table of kernels. Each entry turns a dtype into a template's argument.
+// One instruction set's table of kernels, in the order of `Kernels` in kernels.h. Each entry turns the dtype that it
+// is given at run time into a template's argument.
 #include "kernels.h"
 
 #include "key_products.h"
@@ -8,11 +9,12 @@
 #include "score_backward.h"
 #include "topic_vectors.h"
 #include "topic_vectors_backward.h"
+#include "weight_gradient.h"
 
 namespace tae::TAE_INSTRUCTION_SET {
 namespace {
 
-// torch multiplies in a wide dtype or in bfloat16, so keys are never float16.
+// Keys are projected in float64, float32 or bfloat16, so no kernel is compiled for keys in float16.
 template <class Body>
 void with_key_dtype(const Chunk& chunk, Body body) {
   with_dtype(chunk.key_dtype, [&](auto value) {

@@ -1,4 +1,5 @@
-// Turns Python's `Tokens` into the lists that a `Batch` points to. Not for the kernels, as it uses std::vector.
+// Turns Python's `Tokens` into the lists that a `Batch` points to. It uses std::vector, so the kernels
+// must not include it.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +17,7 @@ struct Tokens {
   const void* offsets;
   const bool* real;
   const void* index;
-  bool long_offsets, long_index;  // int64, and not int32
+  bool long_offsets, long_index;  // Whether each is int64 rather than int32.
 };
 
 class Layout {
@@ -24,12 +25,12 @@ class Layout {
   std::vector<Segment> segments;
   std::vector<Use> uses;
   std::vector<Repeats> repeats;
-  std::vector<Index> merged_into;  // for each token as it came
-  std::vector<double> parts;       // each one's part in the weight of its `Repeats`
+  std::vector<Index> merged_into;  // For each original token, the merged token that it became.
+  std::vector<double> parts;       // For each original token, its part in that merged token's weight.
 
  public:
   Batch batch;
-  // Whether the offsets and the index passed. Only copies of them are used, so they cannot go bad afterwards.
+  // Whether the offsets and the index are valid. Only copies of them are used, so they cannot go bad afterwards.
   const bool valid;
 
   // `sizes` has the fields of `Batch` up to `threads`.
@@ -38,24 +39,24 @@ class Layout {
   }
   Layout(const Layout&) = delete;
 
-  // The number of documents whose scores are complete once those of the slots before this one are.
+  // How many documents have all their scores once the slots before this one are scored.
   Index documents_before(Index slot) const {
     if (batch.slot_of) return slot == batch.slots ? batch.documents : 0;
     return std::upper_bound(starts.begin(), starts.end(), slot) - starts.begin() - 1;
   }
 
-  // Where a chunk of at most `limit` slots ends: with a document, unless that halves it.
+  // Where a chunk of at most `limit` slots should end. It ends with a document, unless that would halve it.
   Index chunk_end(Index begin, Index limit) const {
     const Index end = std::min(begin + limit, batch.slots);
     const Index aligned = batch.slot_of ? end : starts[documents_before(end)];
     return aligned > begin + limit / 2 ? aligned : end;
   }
 
-  // A counting sort, so each slot's tokens stay in reading order. That fixes the order of a row's sums.
+  // Lists the tokens that use each slot. A counting sort keeps them in reading order, which fixes the order of sums.
   void list_uses() {
     uses.resize(batch.tokens);
     if (batch.slot_of) {
-      first_use.assign(batch.slots + 2, 0);  // shifted by one while it serves as each slot's cursor
+      first_use.assign(batch.slots + 2, 0);  // It is shifted by one while it serves as each slot's cursor.
       for (const Index slot : slot_of) ++first_use[slot + 2];
       std::partial_sum(first_use.begin(), first_use.end(), first_use.begin());
       batch.first_use = first_use.data();
@@ -91,7 +92,7 @@ class Layout {
     }
   }
 
-  // From the gradient of the merged tokens' bias to that of `score_bias`, but for its padding.
+  // Shares out the gradient of each merged token's bias among its original tokens. Padding is not written.
   template <class T>
   void split_gradient(const double* merged, T* grad_score_bias) const {
     for (Index token = 0; token < Index(merged_into.size()); ++token) {
@@ -103,9 +104,9 @@ class Layout {
  private:
   Index position(Index token) const { return position_of.empty() ? token : position_of[token]; }
 
-  // Without a branch, since none could be predicted.
+  // Merges each document's tokens that have the same slot. The loop has no branch, since none could be predicted.
   void merge_slots() {
-    std::vector<Index> latest(batch.slots, -1);  // each slot's last merged token
+    std::vector<Index> latest(batch.slots, -1);  // For each slot, the last merged token that uses it.
     Index token = 0, merged = 0;
     for (Index document = 0; document < batch.documents; ++document) {
       for (const Index first = merged, end = starts[document + 1]; token < end; ++token) {

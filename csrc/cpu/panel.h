@@ -15,6 +15,10 @@ constexpr bool is_pair = std::is_same_v<T, Pair>;
 template <class T>
 using Real = std::conditional_t<is_pair<T>, float, T>;
 
+// Whether a product whose results have this type can be taken in integers.
+template <class T>
+constexpr bool can_round = has_integer_products && std::is_same_v<T, float>;
+
 // The number of values of type T that hold `depth` entries.
 template <class T>
 constexpr Index packed_depth(Index depth) { return is_pair<T> ? pairs_in(depth) : depth; }
@@ -97,7 +101,7 @@ __attribute__((noinline)) void multiply_strip(const RowBlock<T>& block, const Pa
     for (int row = 0; row < rows; ++row) {
       const Index index = first + min<Index>(row, real_rows - 1);
       left[row] = block.left[index];
-      fetch<1>(block.result[index] + column, vectors * vector_bytes);
+      prefetch_bytes<1>(block.result[index] + column, vectors * vector_bytes);
     }
     prefetch();
     const Tile<T, rows, vectors> tile(left, spacing, panel.top(first_vector), packed_depth<T>(panel.depth));

@@ -10,6 +10,8 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
+// Pools documents [first, last) in four steps: `exponentiate` each segment's scores, `normalise` them over the
+// document, `weigh` each segment's states, and `finish` the document's sum.
 template <class S, class T = Wide<S>>
 class Pooling {
   const Batch& batch;
@@ -23,10 +25,11 @@ class Pooling {
   const Index topics = batch.topics, topic_vectors = ceil_div(topics, lanes<T>);
   const Index width = batch.width, width_vectors = ceil_div(width, lanes<T>);
   // For each segment and topic: the highest score, and the sums of exp(score - highest), plain and times mean(h_j).
-  const Scratch<T> peaks{segments, topic_vectors}, masses{segments, topic_vectors}, moments{segments, topic_vectors};
-  const Scratch<T> scales{segments, topic_vectors};  // what turns those exponentials into attention
+  const Scratch<T> max_scores{segments, topic_vectors};
+  const Scratch<T> sum_exps{segments, topic_vectors}, weighted_means{segments, topic_vectors};
+  const Scratch<T> scales{segments, topic_vectors};  // These turn a segment's exponentials into attention.
   const Scratch<T> partial_outputs{segments, width_vectors};
-  const Scratch<T> topic_gates{documents, topic_vectors};  // 1 under the feature gate
+  const Scratch<T> topic_gates{documents, topic_vectors};  // Under the feature gate these are all 1.
   const Scratch<T> bottlenecks{batch.threads, ceil_div(encoding.gate_dim, lanes<T>)};
   const Scratch<T> totals{batch.threads, width_vectors}, feature_gates{batch.threads, width_vectors};
   const Scratch<T> done{1, ceil_div(documents, lanes<T>)};
@@ -45,11 +48,11 @@ class Pooling {
   }
 
  private:
-  // Goes through tokens [begin, end), and scores them if given the means. A document that one thread takes whole, it
-  // pools at once, while the states are in its cache. The rest are shared out by segment.
+  // Goes through tokens [begin, end), and scores them unless `score` is null. A thread that takes a whole document
+  // pools it at once, while the states are in its cache. The other documents are shared out by segment.
   void walk(const Scorer* score, Index begin, Index end) const {
     const Index short_length = max(Segment::capacity, (end - begin) / (2 * batch.threads));
-    const auto cut = [&](Index token) {  // runs do not divide a short document
+    const auto cut = [&](Index token) {  // This moves a boundary back to the start of a short document.
       if (token == end) return end;
       const Index* start = batch.starts + document_of(batch, token);
       return start[1] - start[0] <= short_length ? max(start[0], begin) : token;
@@ -78,7 +81,8 @@ class Pooling {
       exponentiate(segment);
     }
     normalise(document, thread);
-    for (Index segment = segment_at(document + 1); segment-- > segment_at(document);) weigh(segment);  // warmest first
+    // The last segment goes first, since its states are the likeliest to be in cache.
+    for (Index segment = segment_at(document + 1); segment-- > segment_at(document);) weigh(segment);
     finish(document, thread);
     pooled(document) = true;
   }
@@ -115,40 +119,42 @@ class Pooling {
     }
     for (Index column = 0; column < topic_vectors; ++column) {
       const Index at = column * lanes<T>, count = topics - at;
-      Vec<T> score[Segment::capacity], peak = splat(lowest<T>), mass{}, moment{};
+      Vec<T> score[Segment::capacity], max_score = splat(lowest<T>), sum_exp{}, weighted_mean{};
       for (Index token = 0; token < end - begin; ++token)
-        peak = max(peak, score[token] = load(sources[token] + at, count) + biases[token]);
+        max_score = max(max_score, score[token] = load(sources[token] + at, count) + biases[token]);
       for (Index token = 0; token < end - begin; ++token) {
-        const Vec<T> power = decay<T>(score[token] - peak);
+        const Vec<T> power = exp_of_negative<T>(score[token] - max_score);
         store(targets[token] + at, power, count);
-        mass += power, moment += power * means[token];
+        sum_exp += power, weighted_mean += power * means[token];
       }
-      peaks[segment][column] = peak, masses[segment][column] = mass, moments[segment][column] = moment;
+      max_scores[segment][column] = max_score;
+      sum_exps[segment][column] = sum_exp;
+      weighted_means[segment][column] = weighted_mean;
     }
   }
 
   void normalise(Index document, int thread) const {
     const Index begin = segment_at(document), end = segment_at(document + 1);
-    T* squeezed = encoding.feature_gate ? nullptr : summary + (first + document) * topics;
+    T* own_summary = encoding.feature_gate ? nullptr : summary + (first + document) * topics;
     for (Index column = 0; column < topic_vectors; ++column) {
-      Vec<T> peak = splat(lowest<T>), mass{}, moment{};
-      for (Index segment = begin; segment < end; ++segment) peak = max(peak, peaks[segment][column]);
+      Vec<T> max_score = splat(lowest<T>), sum_exp{}, weighted_mean{};
+      for (Index segment = begin; segment < end; ++segment) max_score = max(max_score, max_scores[segment][column]);
       for (Index segment = begin; segment < end; ++segment) {
-        const Vec<T> scale = scales[segment][column] = decay<T>(peaks[segment][column] - peak);
-        mass += scale * masses[segment][column], moment += scale * moments[segment][column];
+        const Vec<T> scale = scales[segment][column] = exp_of_negative<T>(max_scores[segment][column] - max_score);
+        sum_exp += scale * sum_exps[segment][column], weighted_mean += scale * weighted_means[segment][column];
       }
-      mass = max(mass, splat(T(1)));  // it is less only where no token can be attended to
-      for (Index segment = begin; segment < end; ++segment) scales[segment][column] /= mass;
-      if (squeezed) store(squeezed + column * lanes<T>, moment / mass, topics - column * lanes<T>);
+      sum_exp = max(sum_exp, splat(T(1)));  // It is below 1 only if no token can be attended to.
+      for (Index segment = begin; segment < end; ++segment) scales[segment][column] /= sum_exp;
+      if (own_summary) store(own_summary + column * lanes<T>, weighted_mean / sum_exp, topics - column * lanes<T>);
       topic_gates[document][column] = splat(T(1));
     }
-    if (squeezed) excite(encoding, squeezed, topics, bottlenecks.scalars(thread), topic_gates[document]);
+    if (own_summary) compute_gate(encoding, own_summary, topics, bottlenecks.scalars(thread), topic_gates[document]);
     for (Index lane = topics; lane % lanes<T>; ++lane) topic_gates.scalars(document)[lane] = 0;
   }
 
   void weigh(Index segment) const {
     const auto [document, begin, end] = batch.segments[first_segment + segment];
-    const Vec<T>* const opened = topic_gates[document - first];
+    const Vec<T>* const gate = topic_gates[document - first];
     const Vec<T>* const scale = scales[segment];
     T shares[Segment::capacity];
     for (Index token = begin; token < end; ++token) {
@@ -157,7 +163,7 @@ class Pooling {
       along<T>(topics, [&](Index at, Index count) {
         const Vec<T> alpha = load(row + at, count) * scale[at / lanes<T>];
         store(row + at, alpha, count);
-        share += alpha * opened[at / lanes<T>];
+        share += alpha * gate[at / lanes<T>];
       });
       shares[token - begin] = sum<T>(share);
     }
@@ -187,9 +193,9 @@ class Pooling {
     for (Index segment = segment_at(document); segment < segment_at(document + 1); ++segment)
       for (Index column = 0; column < width_vectors; ++column) total[column] += partial_outputs[segment][column];
     if (encoding.feature_gate) {
-      T* squeezed = summary + (first + document) * width;
-      along<T>(width, [&](Index at, Index count) { store(squeezed + at, total[at / lanes<T>] / T(topics), count); });
-      excite(encoding, squeezed, width, bottlenecks.scalars(thread), feature_gates[thread]);
+      T* own_summary = summary + (first + document) * width;
+      along<T>(width, [&](Index at, Index count) { store(own_summary + at, total[at / lanes<T>] / T(topics), count); });
+      compute_gate(encoding, own_summary, width, bottlenecks.scalars(thread), feature_gates[thread]);
       for (Index column = 0; column < width_vectors; ++column) total[column] *= feature_gates[thread][column];
     }
     S* row = output + (first + document) * width;

@@ -17,7 +17,7 @@ struct Scorer {
   }
 };
 
-// One tanh for each term: for per-topic weights, and where the factored form would overflow or lose digits.
+// Takes one tanh for each term. It serves per-topic weights, and shared ones whose factored form would be inaccurate.
 template <class S, class T = Wide<S>>
 struct TanhScorer final : Scorer {
   const Batch& batch;
@@ -30,7 +30,7 @@ struct TanhScorer final : Scorer {
     for (Index slot = begin; slot < end; ++slot) {
       if (chunk.per_topic && chunk.kept) score<true>(slot, tanh_of<S>(batch, chunk, slot));
       else score<false>(slot, keys_of<S>(chunk, slot));
-      if (!chunk.per_topic && chunk.kept) keep<S>(batch, chunk, slot);
+      if (!chunk.per_topic && chunk.kept) keep_keys<S>(batch, chunk, slot);
     }
   }
 
@@ -61,7 +61,7 @@ struct Fraction {
   Vec<T> numerator, denominator;
 };
 
-// The sum over `group` vectors of w b / (b + Q a) as one fraction, for any keys: four instructions a term.
+// Adds up w b / (b + Q a) over `group` vectors as one fraction. It holds for any keys, at four instructions a term.
 template <class T, int group>
 struct BoundedTerms {
   KeyFactors<T> key[group];
@@ -83,14 +83,15 @@ struct BoundedTerms {
   }
 };
 
-// The same sum as one of 1 / d, with d = (1 + Q exp(2k)) / w: three instructions a term. For |w| <= 1 the product of
-// the d only grows, and it starts far below 1 to have room. It is largest for the largest Q, so one trial tells
-// whether a token's keys allow this form. Each |q| must be within a third of the budget, or the clamp would show.
+// Gives the same fraction as `BoundedTerms` at three instructions a term, by adding up 1 / d with
+// d = (1 + Q exp(2k)) / w. For |w| <= 1 the product of the d only grows, so it starts far below 1 to have room. It is
+// largest for the largest Q, so one trial tells whether a token's keys overflow it. Each |q| must be within a third of
+// `query_budget`, or clamping the keys would change the result.
 template <class T, int group>
 struct UnitTerms {
   static constexpr T start = sizeof(T) == 8 ? T(0x1p-512) : T(0x1p-64);
   Vec<T> slope[group];
-  const Vec<T>* const inverse;  // 1 / w, the first one times `start`
+  const Vec<T>* const inverse;  // These are 1 / w, and the first of them is multiplied by `start`.
 
   TAE_INLINE UnitTerms(const Vec<T>* keys, const Vec<T>* inverse) : inverse(inverse) {
     const Vec<T> saturated = splat(query_budget<T> * T(0.69));
@@ -114,11 +115,15 @@ struct UnitTerms {
   }
 };
 
-// One division for `group` terms. Each group adds its own sum of w to -2 w . r, so that no large constant builds up.
+// Scores shared weights with one division for `group` terms. With r = b / (b + Q a), a score is sum(w) - 2 w . r.
+// Each group adds its own part of sum(w), so that no large constant builds up and then cancels.
 template <class S, int group, class T = Wide<S>>
 class FactoredScorer final : public Scorer {
-  static constexpr Index tile_slots = 4, tile_topics = 32;  // a tile's sums and one group's queries fit in L1
+  // With tiles of this size, the sums and one group's queries fit the first-level cache.
+  static constexpr Index tile_slots = 4;
+  static constexpr Index tile_topics = 32;
 
+  // The constants of one group of vectors of columns.
   struct Columns {
     Vec<T> centre[group], largest_query[group];
     Vec<T> sum_of_w;
@@ -159,7 +164,7 @@ class FactoredScorer final : public Scorer {
       const Index slots = min(tile_slots, end - first);
       for (Index topic = 0; topic < chunk.topics; topic += tile_topics)
         score_tile(first, slots, topic, min(tile_topics, chunk.topics - topic));
-      for (Index slot = first; chunk.kept && slot < first + slots; ++slot) keep<S>(batch, chunk, slot);
+      for (Index slot = first; chunk.kept && slot < first + slots; ++slot) keep_keys<S>(batch, chunk, slot);
     }
   }
 
@@ -167,7 +172,7 @@ class FactoredScorer final : public Scorer {
   void score_tile(Index first, Index slots, Index first_topic, Index topics) const {
     const Index size = chunk.attention_dim, state_bytes = batch.width * element_bytes(batch.dtype);
     const Index state_step = min<Index>(ceil_div(state_bytes, groups * topics), 64);
-    static const Vec<T> zeros[tile_topics] = {};  // what the first group adds to, which saves clearing the totals
+    static const Vec<T> zeros[tile_topics] = {};  // The first group adds to these, which saves clearing the totals.
     Vec<T> totals[tile_slots][tile_topics];
 
     for (Index index = 0; index < groups; ++index) {
@@ -188,7 +193,8 @@ class FactoredScorer final : public Scorer {
           const Vec<T> scale = own.scale, sum_of_w = own.sum_of_w;
           const Vec<T>* const before = index ? totals[slot] : zeros;
           state += index * topics * state_step;
-          Fraction<T> pending = terms.add(query);  // divided one turn later, when the division has nothing to wait for
+          // Each fraction is divided one turn later, when the division no longer has to wait for it.
+          Fraction<T> pending = terms.add(query);
           for (Index topic = 1; topic < topics; ++topic, state += state_step) {
             __builtin_prefetch(state, 0, 2);
             totals[slot][topic - 1] = pending.numerator / pending.denominator * scale + sum_of_w + before[topic - 1];
@@ -216,7 +222,7 @@ class FactoredScorer final : public Scorer {
   }
 };
 
-// Takes the widest group that the queries allow and that a row can fill by more than half.
+// Calls `body` with a scorer for the widest group that the queries allow and that a row fills by more than half.
 template <class S, int group, class T, class Body>
 void with_shared_scorer(const Batch& batch, const Chunk& chunk, const CentredQueries<T>& queries, T* scores,
                         Body body) {
@@ -226,11 +232,14 @@ void with_shared_scorer(const Batch& batch, const Chunk& chunk, const CentredQue
   else with_shared_scorer<S, group / 2>(batch, chunk, queries, scores, body);
 }
 
+// Whether the score weight is so large that the factored form would be less accurate than a plain tanh.
+//
 // The softmax feels a score's absolute error, which in the factored form is about an epsilon times the norm of w. A
 // plain tanh does as badly unless its arguments are small, so a column whose queries are small counts for more.
 template <class T>
 bool too_fine_to_factor(const Chunk& chunk, const CentredQueries<T>& queries) {
-  constexpr T largest_norm = 64, largest_norm_where_small = 8;
+  constexpr T largest_norm = 64;
+  constexpr T largest_norm_where_small = 8;  // This limit holds in columns whose queries are all below 1.
   Vec<T> squares{};
   along<T>(chunk.attention_dim, [&](Index at, Index count) {
     const Vec<T> w = load(static_cast<const T*>(chunk.score_weight) + at, count);

@@ -9,11 +9,11 @@ namespace tae::TAE_INSTRUCTION_SET {
 
 // A key's gradient this small counts as 0. It would bring subnormal numbers into torch's products, which they slow.
 template <class T>
-TAE_INLINE Vec<T> without_dust(Vec<T> gradient) {
+TAE_INLINE Vec<T> flush_tiny(Vec<T> gradient) {
   return abs<T>(gradient) < (sizeof(T) == 8 ? T(1e-300) : T(1e-35)) ? Vec<T>{} : gradient;
 }
 
-// One call's arguments, and the sums over each part of its slots.
+// One call's arguments. Its slots are cut into *parts*, each with sums of its own for the queries and the score weight.
 template <class T>
 struct ScoreSums {
   const Batch& batch;
@@ -22,8 +22,8 @@ struct ScoreSums {
   const Index slots = chunk.end - chunk.begin, size = chunk.attention_dim, vectors = ceil_div(size, lanes<T>);
   const Index weight_rows = chunk.per_topic ? chunk.topics : 1;
   const Index parts = min(batch.threads * runs_per_thread, ceil_div(slots, 64));
-  const Scratch<T> query_sums{parts, vectors * chunk.topics};  // each [vectors, topics], before the factor w
-  const Scratch<T> weight_sums{parts, vectors * weight_rows};  // each [vectors, weight_rows]
+  const Scratch<T> query_sums{parts, vectors * chunk.topics};  // Each row is [vectors, topics], without the factor w.
+  const Scratch<T> weight_sums{parts, vectors * weight_rows};  // Each row is [vectors, weight_rows].
 
   Index weight_offset(Index row) const { return chunk.per_topic ? (chunk.first_topic + row) * size : 0; }
   TAE_INLINE Vec<T> weight(Index row, Index at) const {
@@ -58,6 +58,7 @@ struct ScoreSums {
   }
 };
 
+// With `kept`, the tanh is read from what the forward stored. Otherwise it is computed from the chunk's keys.
 template <class S, bool kept, class T = Wide<S>>
 void backward_per_topic(const ScoreSums<T>& call) {
   const Batch& batch = call.batch;
@@ -82,14 +83,14 @@ void backward_per_topic(const ScoreSums<T>& call) {
           const Vec<T> grad_sum = gradient * (1 - t * t);
           query_sums[column * topics] += grad_sum;
           weight_sums[column * topics] += gradient * t;
-          store(target + at, without_dust<T>(grad_sum * load(weight + at, count)), count);
+          store(target + at, flush_tiny<T>(grad_sum * load(weight + at, count)), count);
         });
       }
     }
   });
 }
 
-// With shared weights, by the slope and the difference of docs/kernels.md. With v = 1 / (b + Q a):
+// With shared weights, the backward uses the factors of factored_tanh.h. With v = 1 / (b + Q a):
 //   1 - t^2 = 4 Q a b v^2      t = tanh(q) + 2 (a - b) v Q / (1 + Q)
 template <class T>
 struct QueryFactors {
@@ -99,13 +100,13 @@ struct QueryFactors {
 // Calls use(topic, v) for `group` topics of one slot, with one division.
 template <class T, int group, class Use>
 TAE_INLINE void with_inverses(const QueryFactors<T>* query, const KeyFactors<T>& key, Use use) {
-  Vec<T> denominator[group], product[group];  // product[i] is that of the denominators 0 to i
+  Vec<T> denominator[group], product[group];  // product[i] multiplies the denominators 0 to i.
   TAE_UNROLL
   for (int topic = 0; topic < group; ++topic) {
     denominator[topic] = query[topic].power * key.a + key.b;
     product[topic] = topic ? product[topic - 1] * denominator[topic] : denominator[topic];
   }
-  Vec<T> inverse = 1 / product[group - 1];  // of product[topic] as the loop goes down
+  Vec<T> inverse = 1 / product[group - 1];  // As the loop goes down, this stays 1 / product[topic].
   TAE_UNROLL
   for (int topic = group - 1; topic >= 0; --topic) {
     use(topic, topic ? inverse * product[topic - 1] : inverse);
@@ -113,14 +114,15 @@ TAE_INLINE void with_inverses(const QueryFactors<T>* query, const KeyFactors<T>&
   }
 }
 
-// The terms of `tile` slots in one vector of columns. Their sums lack the factors that all their terms have.
-// Where v^2 is `in_range`, Q is such a factor of the queries' sums, which saves an instruction a term.
+// Sums the terms of `tile` slots in one vector of columns. A factor that all terms of a sum have is left out, and the
+// caller multiplies by it afterwards. `in_range` says that v^2 cannot overflow. Q can then be left out of the queries'
+// sums too, which saves an instruction a term.
 template <class T, int tile, bool in_range>
 struct TileTerms {
   const QueryFactors<T>* const query;
   const T* const grad_scores;
   Vec<T>* const query_sums;
-  const Index stride;  // of `grad_scores`
+  const Index stride;  // The distance between two slots in `grad_scores`.
   KeyFactors<T> key[tile] = {};
   Vec<T> grad_key[tile] = {}, grad_weight[tile] = {};
 
@@ -132,7 +134,7 @@ struct TileTerms {
     grad_weight[slot] += gv * query[topic].share;
   }
 
-  // For 32 registers: the sums run while the next division does.
+  // With 32 vector registers, the sums are taken while the next division runs.
   template <int group>
   TAE_INLINE void in_one_pass(Index begin, Index end) {
     for (Index topic = begin; topic < end; topic += group) {
@@ -149,7 +151,8 @@ struct TileTerms {
     }
   }
 
-  // For 16, which hold either the keys or the sums. On Zen 3 this is an eighth faster than one pass.
+  // 16 vector registers hold either the keys or the sums, so this divides first and sums afterwards. On Zen 3 that is
+  // an eighth faster than one pass.
   template <int group>
   TAE_INLINE void in_two_passes(Index begin, Index end) {
     constexpr Index span = 32 * group;
@@ -171,7 +174,7 @@ struct TileTerms {
     }
   }
 
-  // Topics [begin, end), which are whole groups.
+  // Adds topics [begin, end), whose number must be a multiple of `group`.
   template <int group>
   TAE_INLINE void add_topics(Index begin, Index end) {
     if constexpr (vector_registers >= 32) in_one_pass<group>(begin, end);
@@ -188,20 +191,22 @@ inline bool divides_quickly() {
 #endif
 }
 
-// Each vector of columns takes the fastest form that its queries allow.
+// The backward for shared weights. Each vector of columns takes the fastest form that its queries allow: one division
+// for three topics, one for each topic, or a plain tanh.
 template <class S, class T = Wide<S>>
 class SharedBackward {
   // Three terms take as long as their division, so a wider group would gain nothing. The limits on |q| keep v^2 and
   // Q v^2 below exp(43), which leaves half of float's range to the gradient.
   enum Form { by_threes, by_ones, by_tanh };
-  static constexpr T limit_of_threes = query_budget<T> / 3, limit_of_ones = 2 * limit_of_threes;
+  static constexpr T limit_of_threes = query_budget<T> / 3;
+  static constexpr T limit_of_ones = 2 * limit_of_threes;
 
   const ScoreSums<T>& call;
   const Batch& batch = call.batch;
   const Chunk& chunk = call.chunk;
   const Scratch<T> factors{call.vectors, 3 * chunk.topics}, forms{1, ceil_div(call.vectors, lanes<T>)};
   const Index in_threes = divides_quickly() ? 0 : chunk.topics - chunk.topics % 3;
-  const Scratch<T> topic_sums{call.parts, ceil_div(chunk.topics, lanes<T>)};  // of g
+  const Scratch<T> topic_sums{call.parts, ceil_div(chunk.topics, lanes<T>)};  // These sum g over each part's slots.
 
   QueryFactors<T>* factors_of(Index column) const { return reinterpret_cast<QueryFactors<T>*>(factors[column]); }
   Form form_of(Index column) const { return Form(int(forms.scalars(0)[column])); }
@@ -212,13 +217,13 @@ class SharedBackward {
  public:
   explicit SharedBackward(const ScoreSums<T>& call) : call(call) {
     for (Index column = 0; column < call.vectors; ++column) {
-      Vec<T> reach{};
+      Vec<T> spread{};
       for (Index topic = 0; topic < chunk.topics; ++topic) {
         const Vec<T> q = query(topic, column * lanes<T>), power = exp_in_range<T>(q, 2);
-        reach = max(reach, abs<T>(q)) + q * 0;  // NaN, if q is not finite
+        spread = max(spread, abs<T>(q)) + q * 0;  // This becomes NaN if q is not finite.
         factors_of(column)[topic] = {power, power / (1 + power), tanh<T>(q) / 2};
       }
-      const bool threes = all_below<T>(reach, limit_of_threes), ones = all_below<T>(reach, limit_of_ones);
+      const bool threes = all_below<T>(spread, limit_of_threes), ones = all_below<T>(spread, limit_of_ones);
       forms.scalars(0)[column] = T(threes ? by_threes : ones ? by_ones : by_tanh);
     }
   }
@@ -229,14 +234,16 @@ class SharedBackward {
       topic_sums.clear(part);
       for (; slot + 4 <= end; slot += 4) add_tile<4>(slot, part, rescale);
       for (; slot < end; ++slot) add_tile<1>(slot, part, rescale);
-      for (Index column = 0; column < call.vectors; ++column) {  // what the factored forms have left out
+      // The factored forms have left out the term tanh(q) and the factor Q, which are put in here.
+      for (Index column = 0; column < call.vectors; ++column) {
         for (Index topic = 0; topic < chunk.topics && form_of(column) != by_tanh; ++topic) {
           const QueryFactors<T>& own = factors_of(column)[topic];
           call.weight_sums[part][column] += topic_sums.scalars(part)[topic] * own.half_tanh;
           if (form_of(column) == by_threes) call.query_sums[part][column * chunk.topics + topic] *= own.power;
         }
         call.weight_sums[part][column] *= rescale;
-        for (Index topic = 0; topic < chunk.topics; ++topic) call.query_sums[part][column * chunk.topics + topic] *= rescale;
+        for (Index topic = 0; topic < chunk.topics; ++topic)
+          call.query_sums[part][column * chunk.topics + topic] *= rescale;
       }
     });
   }
@@ -245,7 +252,8 @@ class SharedBackward {
   // The factored forms multiply a score's gradient by up to exp(43) before they divide again, which would overflow for
   // states near 1e30. This scales such gradients down by a power of two, and returns the factor that undoes it.
   static T shrink_if_huge(T* gradients, Index count) {
-    constexpr T huge = sizeof(T) == 8 ? T(0x1p380) : T(0x1p50), factor = sizeof(T) == 8 ? T(0x1p600) : T(0x1p72);
+    constexpr T huge = sizeof(T) == 8 ? T(0x1p380) : T(0x1p50);
+    constexpr T factor = sizeof(T) == 8 ? T(0x1p600) : T(0x1p72);
     Vec<T> peak{};
     along<T>(count, [&](Index at, Index size) { peak = max(peak, abs<T>(load(gradients + at, size))); });
     if (all_below<T>(peak, huge)) return 1;
@@ -263,7 +271,7 @@ class SharedBackward {
     const char* next[tile];
     for (int slot = 0; slot < tile; ++slot) {
       const bool converted = batch.dtype != chunk.key_dtype;
-      if (converted) restore<S>(batch, chunk, first + slot);
+      if (converted) restore_keys<S>(batch, chunk, first + slot);
       sources[slot] = converted ? targets + slot * size : reinterpret_cast<S*>(kept_of(batch, chunk, first + slot));
       next[slot] = kept_of(batch, chunk, min(first + tile + slot, chunk.end - 1));
       along<T>(topics, [&](Index at, Index count) __attribute__((always_inline)) {
@@ -312,7 +320,7 @@ class SharedBackward {
       const Vec<T> weight = 4 * rescale * call.weight(0, at);
       TAE_UNROLL
       for (int slot = 0; slot < tile; ++slot)
-        store(targets + slot * size + at, without_dust<T>(grad_key[slot] * weight), size - at);
+        store(targets + slot * size + at, flush_tiny<T>(grad_key[slot] * weight), size - at);
       call.weight_sums[part][column] += grad_weight;
     }
   }

@@ -32,16 +32,17 @@ struct VectorOf {
 };
 template <class T>
 using Vec = typename VectorOf<T, vector_bytes>::type;
+// A vector of unsigned integers that are as wide as T.
 template <class T>
 using Bits = Vec<std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>>;
 template <class T>
 constexpr Index lanes = vector_bytes / sizeof(T);
 
 template <class T>
-TAE_INLINE T min(T x, T y) { return y < x ? y : x; }  // a NaN in x stays
+TAE_INLINE T min(T x, T y) { return y < x ? y : x; }  // A NaN in x is returned.
 template <class T>
-TAE_INLINE T max(T x, T y) { return x < y ? y : x; }  // likewise
-#if defined(__AVX2__)  // GCC would compare and blend
+TAE_INLINE T max(T x, T y) { return x < y ? y : x; }  // A NaN in x is returned.
+#if defined(__AVX2__)  // GCC would compare and blend, which takes two instructions.
 #if defined(__AVX512F__)
 TAE_INLINE Vec<float> min(Vec<float> x, Vec<float> y) { return _mm512_maskz_min_ps(0xffff, y, x); }
 TAE_INLINE Vec<float> max(Vec<float> x, Vec<float> y) { return _mm512_maskz_max_ps(0xffff, y, x); }
@@ -53,6 +54,7 @@ TAE_INLINE Vec<float> max(Vec<float> x, Vec<float> y) { return _mm256_max_ps(y, 
 
 constexpr Index ceil_div(Index x, Index y) { return (x + y - 1) / y; }
 
+// A vector with x in every lane.
 template <class T>
 TAE_INLINE Vec<T> splat(T x) { return x - Vec<T>{}; }
 
@@ -83,6 +85,7 @@ TAE_INLINE V read(const T* source, Index count) {
   return x;
 }
 
+// Writes the first `count` lanes, and no memory beyond them. `count` may be any number.
 template <class V, class T>
 TAE_INLINE void write(T* target, V x, Index count) {
   if (__builtin_expect(count >= Index(sizeof(V) / sizeof(T)), 1)) {
@@ -103,7 +106,7 @@ TAE_INLINE void write(T* target, V x, Index count) {
   }
 }
 
-// Lanes `first`, `first + 2`, ... of x followed by y.
+// Takes every second lane, from lane `first` on, of x and y laid end to end.
 template <class T, int first, std::size_t... lane>
 TAE_INLINE Vec<T> alternate(Vec<T> x, Vec<T> y, std::index_sequence<lane...>) {
 #if defined(__clang__)
@@ -131,6 +134,7 @@ TAE_INLINE Vec<T> sum_each(const Vec<T>* rows) {
   return reduce_each<T>(rows, [](Vec<T> x, Vec<T> y) { return x + y; });
 }
 
+// The sum of all lanes.
 template <class T, int bytes = vector_bytes>
 TAE_INLINE T sum(typename VectorOf<T, bytes>::type x) {
   if constexpr (bytes == 2 * sizeof(T)) {

@@ -18,22 +18,22 @@ class FlushSubnormals {
   const unsigned mode = __builtin_ia32_stmxcsr();
 
  public:
-  FlushSubnormals() { __builtin_ia32_ldmxcsr(mode | 0x8040); }  // flush-to-zero and denormals-are-zero
+  FlushSubnormals() { __builtin_ia32_ldmxcsr(mode | 0x8040); }  // These bits flush results and inputs to 0.
   ~FlushSubnormals() { __builtin_ia32_ldmxcsr(mode); }
 #endif
 };
 
-// Out of line, so that no arithmetic moves across the change of mode.
+// This is not inlined, so that no arithmetic moves across the change of mode.
 template <class Body>
 __attribute__((noinline)) void run_part(const Body& body, Index begin, Index end, int thread) {
   body(begin, end, thread);
 }
 
-// Work is cut this much finer than the threads, and handed out as they come free: cores are seldom equally fast.
+// Cores are seldom equally fast, so work is cut into this many ranges for each thread, taken as threads come free.
 constexpr Index runs_per_thread = 8;
 
-// Cuts [0, count) into runs and calls body(begin, end, thread) on each. No result may depend on which thread takes a
-// run. The body must not throw, and so must not allocate.
+// Cuts [0, count) into ranges and calls body(begin, end, thread) on each. No result may depend on which thread takes a
+// range. The body must not throw, and so must not allocate.
 template <class Body>
 void parallel_runs(int threads, Index count, const Body& body) {
   const auto run = [&](Index begin, Index end, int thread) {
@@ -41,9 +41,9 @@ void parallel_runs(int threads, Index count, const Body& body) {
     run_part(body, begin, end, thread);
   };
 #if defined(_OPENMP)
-  // All threads or one: libgomp ends the threads that a smaller team leaves idle, and torch would start them again.
+  // Use all threads or one: libgomp ends the threads that a smaller team leaves idle, and torch must restart them.
   if (threads > 1 && count > 1) {
-    // Runs shrink towards the end, so that no thread waits long for the last one.
+    // The ranges shrink towards the end, so that no thread waits long for the last one.
     const Index runs = min(count, threads * runs_per_thread);
     const auto start = [&](Index index) {
       const double left = double(runs - index) / runs;
@@ -57,6 +57,7 @@ void parallel_runs(int threads, Index count, const Body& body) {
   if (count > 0) run(0, count, 0);
 }
 
+// Calls body(index) for each index in [first, last), under the rules of `parallel_runs`.
 template <class Body>
 void parallel_for(int threads, Index first, Index last, const Body& body) {
   parallel_runs(threads, last - first, [&](Index begin, Index end, int) {
@@ -64,7 +65,7 @@ void parallel_for(int threads, Index first, Index last, const Body& body) {
   });
 }
 
-// A matrix of vectors, not initialised, which belongs to one call.
+// An uninitialised matrix of `rows` by `columns` vectors, which belongs to one call.
 template <class T>
 class Scratch {
   static constexpr std::align_val_t cache_line{64};

@@ -7,9 +7,9 @@ namespace tae::TAE_INSTRUCTION_SET {
 
 constexpr Index line_bytes = 64;
 
-// `level` 3 is the nearest cache.
+// Asks for `bytes` bytes to be brought into a cache. `level` is 3 for the first-level cache, and 2 for the second.
 template <int to_write = 0, int level = 3>
-TAE_INLINE void fetch(const void* address, Index bytes) {
+TAE_INLINE void prefetch_bytes(const void* address, Index bytes) {
   TAE_UNROLL
   for (Index at = 0; at < bytes; at += line_bytes)
     __builtin_prefetch(static_cast<const char*>(address) + at, to_write, level);
@@ -40,7 +40,8 @@ TAE_INLINE Vec<Pair> multiply_add(Vec<Pair> sum, Vec<Pair> x, Vec<Pair> y) {
 constexpr bool has_integer_products = false;
 #endif
 
-// A piece of a product that stays in registers: sums[r] = sum_k left[r][k * step] * right[k], for k below `depth`.
+// A *tile* is a piece of a product that stays in registers, `rows` high and `vectors` vectors wide. It computes
+// sums[r] = sum_k left[r][k * step] * right[k], for k below `depth`. T is float, double or Pair.
 template <class T, int rows, int vectors>
 struct Tile {
   Vec<T> sums[rows][vectors];
@@ -95,7 +96,7 @@ struct Tile {
   }
 };
 
-// As many rows as leave a quarter of the registers for the factors.
+// A tile has as many rows as leave a quarter of the registers for the factors, and at most 8.
 template <int vectors>
 constexpr int tile_rows = vector_registers * 3 / 4 / vectors < 8 ? vector_registers * 3 / 4 / vectors : 8;
 
@@ -107,13 +108,15 @@ TAE_INLINE void by_tiles(Index first, Index end, const Body& body) {
 }
 
 // A row's columns are shared out in *bands* of four cache lines, and multiplied in *strips* as wide as a tile.
-constexpr int band_vectors = 256 / vector_bytes, strip_vectors = vector_registers / 8;
+constexpr int band_vectors = 256 / vector_bytes;
+constexpr int strip_vectors = vector_registers / 8;
 template <class T>
 constexpr Index band_columns = band_vectors * lanes<T>;
 template <class T>
 constexpr Index strip_columns = strip_vectors * lanes<T>;
 
-// Copies the band from column `first` on of `count` rows to `packed`, as [strips, count, strip_vectors].
+// Copies one band of `count` rows to `packed`, as [strips, count, strip_vectors]. The band starts at column `first`,
+// and row_at(row) gives the address of a row of `width` numbers.
 template <class T, class Row>
 TAE_INLINE void pack_band(const Row& row_at, Index count, Index first, Index width, Vec<T>* packed) {
   const auto pack = [&](Index columns) __attribute__((always_inline)) {

@@ -6,6 +6,7 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
+// `Batch` in kernels.h explains tokens, positions, slots and rows.
 TAE_INLINE Index position_of(const Batch& batch, Index token) {
   return batch.position_of ? batch.position_of[token] : token;
 }
@@ -19,7 +20,8 @@ TAE_INLINE Index length_of(const Batch& batch, Index document) {
   return batch.starts[document + 1] - batch.starts[document];
 }
 
-// Where a slot's scores lie. With an index there is no padding, and without one a slot is a token.
+// The offset of a slot's scores. With an index there is no padding, and without one a slot is a token, so in both cases
+// a slot can stand in for a token here.
 TAE_INLINE Index scores_at(const Batch& batch, Index slot) { return position_of(batch, slot) * batch.topics; }
 
 template <class S>
@@ -27,7 +29,7 @@ TAE_INLINE const S* state_of(const Batch& batch, Index token) {
   return static_cast<const S*>(batch.values) + row_of(batch, slot_of(batch, token)) * batch.width;
 }
 
-// Waking the other threads takes longer than a few rows do.
+// How many threads should work on so many rows. Waking the others takes longer than a few rows do.
 TAE_INLINE int threads_for(const Batch& batch, Index rows) { return rows > Segment::capacity ? batch.threads : 1; }
 
 inline Index document_of(const Batch& batch, Index token) {
@@ -39,7 +41,8 @@ inline Index document_of(const Batch& batch, Index token) {
   return low;
 }
 
-// Calls step(offset, count) for each vector of a row. Only the last call has to count lanes at run time.
+// Goes along a row of `size` numbers, and calls step(offset, count) for each vector, where `count` is how many of its
+// lanes lie inside the row. Only in the last call is that not a constant.
 template <class T, class Step>
 TAE_INLINE void along(Index size, const Step& step) {
   Index offset = 0;
@@ -47,8 +50,8 @@ TAE_INLINE void along(Index size, const Step& step) {
   if (offset < size) step(offset, size - offset);
 }
 
-// Calls step(chain, offset, count) for each vector of a row, dealing them out to four chains of additions. With one
-// chain, each addition would wait for the last.
+// Like `along`, but calls step(chain, offset, count), where `chain` takes turns from 0 to 3. The caller keeps one sum
+// for each chain, because with a single sum each addition would wait for the last.
 template <class T, class Step>
 TAE_INLINE void along_by_fours(Index size, const Step& step) {
   Index offset = 0;
@@ -78,7 +81,7 @@ TAE_INLINE T dot(const S* x, const T* y, Index size) {
   return sum_of_four<T>(totals);
 }
 
-// Between two dtypes that are the same, or of which one is the other's wide dtype.
+// Copies `size` numbers. The two dtypes must be the same, or one must be the other's wide dtype.
 inline void copy_row(const void* source, Dtype from, void* target, Dtype to, Index size) {
   const auto copy = [size](const auto* source, auto* target) {
     along<float>(size, [=](Index at, Index count) { store(target + at, load(source + at, count), count); });
@@ -91,6 +94,7 @@ inline void copy_row(const void* source, Dtype from, void* target, Dtype to, Ind
   else copy(static_cast<const Float16*>(source), static_cast<float*>(target));
 }
 
+// The address of the element at this offset in an array of this dtype.
 TAE_INLINE char* element(const void* array, Dtype dtype, Index offset) {
   return static_cast<char*>(const_cast<void*>(array)) + offset * element_bytes(dtype);
 }

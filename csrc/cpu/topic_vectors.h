@@ -1,6 +1,6 @@
 // Equations (1) and (3), for a caller who wants the topic vectors c_i = sum_j alpha_ij h_j and not the gate.
 //
-// The batch's repeats are merged, so a row meets a document's topics once.
+// The tokens of a document that use the same row have been merged, so that row is multiplied only once.
 #pragma once
 
 #include "exponential.h"
@@ -35,7 +35,7 @@ void in_two_steps(const Batch& batch, const Pieces& pieces, const First& first, 
 
 template <class S, class T = Wide<S>>
 class VectorPooling {
-  static constexpr Index span = 128;  // tokens that are summed alone, which keeps long documents accurate
+  static constexpr Index span = 128;  // Summing so many tokens at a time keeps long documents accurate.
 
   const Batch& batch;
   const TopicVectors& call;
@@ -54,32 +54,33 @@ class VectorPooling {
   }
 
  private:
-  // The softmax of the vector of topics from `at` on.
+  // Takes the softmax over the document's tokens, for the vector of topics that starts at `at`.
   void attend(Index document, Index at) const {
     const Index begin = batch.starts[document], end = batch.starts[document + 1], count = topics - at;
     const T* const scores = static_cast<const T*>(call.scores) + at;
     T* const alpha = attention + at;
-    Vec<T> peak = splat(lowest<T>), mass{};
+    Vec<T> max_score = splat(lowest<T>), sum_exp{};
     for (Index token = begin; token < end; ++token) {
       const Vec<T> score = load(scores + slot_of(batch, token) * topics, count) + T(batch.repeats[token].bias);
       store(alpha + token * topics, score, count);
-      peak = max(peak, score);
+      max_score = max(max_score, score);
     }
     for (Index first = begin; first < end; first += span) {
       Vec<T> part{};
       for (Index token = first; token < min(first + span, end); ++token) {
-        const Vec<T> power = decay<T>(load(alpha + token * topics, count) - peak) * T(batch.repeats[token].weight);
+        const Vec<T> score = load(alpha + token * topics, count);
+        const Vec<T> power = exp_of_negative<T>(score - max_score) * T(batch.repeats[token].weight);
         store(alpha + token * topics, power, count);
         part += power;
       }
-      mass += part;
+      sum_exp += part;
     }
-    const Vec<T> scale = 1 / max(mass, splat(T(1)));  // the mass is less only where no token can be attended to
+    const Vec<T> scale = 1 / max(sum_exp, splat(T(1)));  // It is below 1 only if no token is attended to.
     for (Index token = begin; token < end; ++token)
       store(alpha + token * topics, load(alpha + token * topics, count) * scale, count);
   }
 
-  // The band of the document's vectors from column `band` on.
+  // Writes the band of the document's topic vectors that starts at column `band`.
   void pool(Index document, Index band, int thread) const {
     const Index begin = batch.starts[document], end = batch.starts[document + 1];
     S* const vectors = static_cast<S*>(call.vectors) + document * topics * width;
@@ -88,7 +89,7 @@ class VectorPooling {
       const auto state = [&](Index token) { return state_of<S>(batch, first + token); };
       pack_band<T>(state, tokens, band, width, states[thread]);
 
-      // Meanwhile it fetches what is packed next: the next span, or else the next band, or else the next document.
+      // The tiles prefetch what is packed next: the next span, or else the next band, or else the next document.
       const bool is_last = first + span >= end, next_band = is_last && band + band_columns<T> < width;
       const Index next_column = !is_last ? band : next_band ? band + band_columns<T> : 0;
       Index next = next_band ? begin : first + tokens;
@@ -103,11 +104,11 @@ class VectorPooling {
           const T* alpha[rows];
           for (int row = 0; row < rows; ++row) {
             alpha[row] = attention + first * topics + topic + row;
-            fetch<1>(vectors + (topic + row) * width + column, strip_columns<T> * sizeof(S));
+            prefetch_bytes<1>(vectors + (topic + row) * width + column, strip_columns<T> * sizeof(S));
           }
           for (const Index last = min(next + each, next_end); next < last; ++next)
-            fetch<0, 2>(state_of<S>(batch, next) + next_column, band_columns<T> * sizeof(S));
-          const Tile<T, rows, strip_vectors> tile(alpha, topics, strip, tokens, [](Index) {});
+            prefetch_bytes<0, 2>(state_of<S>(batch, next) + next_column, band_columns<T> * sizeof(S));
+          const Tile<T, rows, strip_vectors> tile(alpha, topics, strip, tokens);
           if (tokens == end - begin && column + strip_columns<T> <= width) {
             tile.each([&](int row, Index at, Vec<T> sum) __attribute__((always_inline)) {
               store(vectors + (topic + row) * width + column + at, sum, lanes<T>);

@@ -10,8 +10,8 @@ namespace tae::TAE_INSTRUCTION_SET {
 // Writes de for every token. A tile has `vectors` vectors of topics.
 template <class S, int vectors, class T = Wide<S>>
 class SoftmaxBackward {
-  static constexpr Index span = 512;   // tokens in a piece of work
-  static constexpr Index depth = 256;  // columns at a time, so that the transposed dc stay in the cache
+  static constexpr Index span = 512;   // A piece of work has at most so many tokens.
+  static constexpr Index depth = 256;  // With so many columns at a time, the transposed dc stay in cache.
 
   const Batch& batch;
   const VectorGradients& call;
@@ -30,14 +30,15 @@ class SoftmaxBackward {
           for (Index column = 0; column < width; column += depth)
             for (Index topic = 0; topic < topics; topic += vectors * lanes<T>) {
               transpose(document, topic, column, transposed[thread]);
-              align(document, begin, topic, column, transposed[thread]);
+              multiply_states(document, begin, topic, column, transposed[thread]);
             }
         },
-        ceil_div(topics, lanes<T>), [&](Index document, Index piece, int) { centre(document, piece * lanes<T>); });
+        ceil_div(topics, lanes<T>),
+        [&](Index document, Index piece, int) { subtract_expected(document, piece * lanes<T>); });
   }
 
  private:
-  // A tile's topics of dc in `depth` columns, as [depth, vectors].
+  // Transposes dc for a tile's topics and for `depth` columns from `column` on, to [depth, vectors].
   void transpose(Index document, Index topic, Index column, Vec<T>* target) const {
     const S* const source = static_cast<const S*>(call.grad_vectors) + document * topics * width;
     for (int i = 0; i < vectors; ++i) {
@@ -53,8 +54,9 @@ class SoftmaxBackward {
     }
   }
 
-  // Those columns' part of g, for the span from token `begin` on. Meanwhile it fetches the rows and the dc that follow.
-  void align(Index document, Index begin, Index topic, Index column, const Vec<T>* right) const {
+  // Adds the part of g that `depth` columns from `column` on give, for the span that starts at token `begin`. `right`
+  // is what `transpose` wrote. Meanwhile it prefetches the rows and the dc that follow.
+  void multiply_states(Index document, Index begin, Index topic, Index column, const Vec<T>* right) const {
     const Index end = min(begin + span, batch.starts[document + 1]), columns = min(depth, width - column);
     const Index next_topic = document * topics + min(topic + vectors * lanes<T>, topics);
     const char* coming = element(call.grad_vectors, batch.dtype, next_topic * width);
@@ -73,7 +75,7 @@ class SoftmaxBackward {
       const Tile<T, rows, vectors> tile(states, 1, right, columns, [&](Index at) {
         TAE_UNROLL
         for (int row = 0; row < rows; ++row) __builtin_prefetch(later[row] + at);
-        if (coming < enough) fetch<0, 2>(coming, 4 * line_bytes), coming += 4 * line_bytes;
+        if (coming < enough) prefetch_bytes<0, 2>(coming, 4 * line_bytes), coming += 4 * line_bytes;
       });
       tile.each([&](int row, Index lane, Vec<T> sum) __attribute__((always_inline)) {
         const Index at = min(topic + lane, topics);
@@ -83,9 +85,9 @@ class SoftmaxBackward {
     });
   }
 
-  // From g to de, for the vector of topics from `at` on. E g may nearly equal every g, or the one with all the
+  // Turns g into de for the vector of topics at `at`. E g may nearly equal every g, or the one with all the
   // attention. So what its rounding leaves over is found in a second pass, and subtracted too.
-  void centre(Index document, Index at) const {
+  void subtract_expected(Index document, Index at) const {
     const Index begin = batch.starts[document], end = batch.starts[document + 1], count = topics - at;
     const T* const attention = static_cast<const T*>(call.attention);
     const auto alpha = [&](Index token) { return load(attention + token * topics + at, count); };
@@ -136,7 +138,7 @@ void sum_by_slot(const Batch& batch, const VectorGradients& call, const Block& t
 // thread's own memory: in the rows themselves, threads would keep fetching each other's neighbouring bands.
 template <class S, class T = Wide<S>>
 class VectorScatter {
-  static constexpr Index span = 512;  // tokens that are listed at a time
+  static constexpr Index span = 512;  // So many tokens are listed at a time, on the stack.
 
   const Batch& batch;
   const VectorGradients& call;
@@ -181,7 +183,7 @@ class VectorScatter {
     for (Index slot = low; slot < high; ++slot) {
       S* const target = static_cast<S*>(call.grad_values) + row_of(batch, slot) * width + band;
       const Vec<T>* const total = totals[thread] + (slot - low) * band_vectors;
-      fetch<1>(target + 8 * width, band_columns<T> * sizeof(S));
+      prefetch_bytes<1>(target + 8 * width, band_columns<T> * sizeof(S));
       along<T>(min(band_columns<T>, width - band),
                [=](Index at, Index count) { store(target + at, total[at / lanes<T>], count); });
     }
@@ -190,7 +192,7 @@ class VectorScatter {
   void add_tokens(Index document, const Index* tokens, Index count, Index low, Index band, int thread) const {
     const S* const grad_vectors = static_cast<const S*>(call.grad_vectors) + document * topics * width;
     pack_band<T>([&](Index topic) { return grad_vectors + topic * width; }, topics, band, width, packed[thread]);
-    Index fetched = 0;  // of the next document's dc
+    Index fetched = 0;  // This counts the prefetched rows of the next document's dc.
     for (Index strip = 0; strip < band_vectors && band + strip * lanes<T> < width; strip += strip_vectors) {
       by_tiles<tile_rows<strip_vectors>>(0, count, [&](Index first, auto size) __attribute__((always_inline)) {
         constexpr int rows = size;
@@ -200,13 +202,13 @@ class VectorScatter {
         for (int row = 0; row < rows; ++row) {
           alpha[row] = static_cast<const T*>(call.attention) + tokens[first + row] * topics;
           total[row] = totals[thread] + (slot_of(batch, tokens[first + row]) - low) * band_vectors + strip;
-          fetch<1>(total[row], strip_vectors * vector_bytes);
+          prefetch_bytes<1>(total[row], strip_vectors * vector_bytes);
         }
         const Tile<T, rows, strip_vectors> tile(alpha, 1, packed[thread] + strip * topics, topics, [&](Index topic) {
           TAE_UNROLL
-          for (int row = 0; row < rows; ++row) fetch<0, 2>(alpha[row] + 24 * topics + topic, line_bytes);
+          for (int row = 0; row < rows; ++row) prefetch_bytes<0, 2>(alpha[row] + 24 * topics + topic, line_bytes);
           for (const Index last = min(fetched + 2, topics); fetched < last; ++fetched)
-            fetch<0, 2>(grad_vectors + (topics + fetched) * width + band, band_columns<T> * sizeof(S));
+            prefetch_bytes<0, 2>(grad_vectors + (topics + fetched) * width + band, band_columns<T> * sizeof(S));
         });
         tile.each([&](int row, Index at, Vec<T> sum) __attribute__((always_inline)) {
           total[row][at / lanes<T>] += sum;

@@ -1,9 +1,9 @@
-"""The tanh that forwards with per-topic weights leave for their backwards, under one budget for the whole process.
+"""Keeps tanh(query + key) from a forward with per-topic weights for its backward, under one budget for the process.
 
-It spares a backward one product of four. How much fits depends on which other calls are alive, so it cannot be among a
-call's saved tensors, whose shapes a compiled graph and a checkpoint rely on. A call saves an empty tensor instead, its
-*ticket*, and its tanh lives for as long as that does. A backward computes again whatever it does not find, with
-the same result.
+That spares the backward from projecting the keys again. How much fits depends on which other calls are alive, so it
+cannot be among a call's saved tensors, whose shapes compiled graphs and checkpoints rely on. A call saves an empty
+tensor instead, the *owner*, and its tanh lives for as long as that does. A backward computes again whatever it does not
+find, with the same result.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,9 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
-BUDGET_BYTES = 1 << 30
+BUDGET_BYTES = 1 << 30  # This holds a batch of 40 x 500 tokens at the paper's sizes, which takes 614 MB.
 
+# For each owner, the tanh of each of its chunks, by the chunk's first slot and the slot after its last.
 _chunks: WeakKeyDictionary[UntypedStorage, dict[tuple[int, int], Tensor]] = WeakKeyDictionary()
 _lock = Lock()
 
@@ -22,13 +23,14 @@ def held_bytes() -> int:
     return sum(tanh.nbytes for chunks in _chunks.values() for tanh in chunks.values())
 
 
-def reserve(ticket: Tensor, slots: tuple[int, int], size: int, allocate: Callable[[], Tensor]) -> Tensor | None:
-    """Room of `size` bytes for a chunk's tanh, if the budget has it."""
+def reserve(owner: Tensor, slots: tuple[int, int], size: int, allocate: Callable[[], Tensor]) -> Tensor | None:
+    """Stores and returns `allocate()`, a tensor of `size` bytes for these slots' tanh, unless the budget is spent."""
     with _lock:
         if held_bytes() + size > BUDGET_BYTES:
             return None
-        return _chunks.setdefault(ticket.untyped_storage(), {}).setdefault(slots, allocate())
+        return _chunks.setdefault(owner.untyped_storage(), {}).setdefault(slots, allocate())
 
 
-def find(ticket: Tensor, slots: tuple[int, int]) -> Tensor | None:
-    return _chunks.get(ticket.untyped_storage(), {}).get(slots)
+def find(owner: Tensor, slots: tuple[int, int]) -> Tensor | None:
+    """The tanh that `reserve` stored for these slots, if any."""
+    return _chunks.get(owner.untyped_storage(), {}).get(slots)

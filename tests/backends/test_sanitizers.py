@@ -18,6 +18,7 @@ import pytest
 
 from emulated_cuda.build import COMPILER, KERNELS, ROOT, build
 from tae_fast.backends import cpu
+from tae_fast.backends.cpu_products import processor
 
 pytestmark = pytest.mark.slow
 
@@ -167,6 +168,7 @@ def build_for_cpu(name, sanitizers, tmp_path):
 
 def test_the_cpu_kernels_are_clean(tmp_path):
     variants = [f"cpu-{name}" for name in cpu.instruction_sets()]
+    variants += [f"cpu-{name}-int16" for name in cpu.instruction_sets() if processor(name).integers_are_faster]
     status, output = watch(MEMORY, build_for_cpu("_cpu", MEMORY, tmp_path), *variants, threads=2)
     assert status == 0 and output.count("steps done") == len(variants), output
 

@@ -43,7 +43,7 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
   Wide grad_attention = noise<T>(tokens * topics), merged(attention), by_token(attention);
   Wide kept(rows * columns);  // room enough in either dtype
   Wide scores(slots * topics), grad_scores(scores), grad_queries(topics * size), grad_score_weight(columns);
-  Wide grad_logits(gated), bottleneck(units), grad_bottleneck(units), direction(width), alignment(2 * tokens);
+  Wide grad_logits(gated), bottleneck(units), grad_bottleneck(units), grad_pooled(width), token_terms(2 * tokens);
   Wide expected(3 * 2 * topics), opened(gated), grad_summary(gated), bias = noise<T>(tokens), grad_bias(tokens);
 
   const Index offsets[] = {0, tokens};
@@ -57,7 +57,7 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
                     queries.data(), score_weight.data(), kept.data()};
   const Gate gate{down.data(), up.data(), units, feature_gate};
   const Upstream upstream{attention.data(), grad_attention.data(), grad_bias.data(), feature_gate,
-                          direction.data(), alignment.data(), expected.data(), opened.data(), grad_summary.data()};
+                          grad_pooled.data(), token_terms.data(), expected.data(), opened.data(), grad_summary.data()};
 
   const Encoding encoding{gate, bias.data(), scores.data(), attention.data(), summary.data(), output.data()};
   kernels.encode(batch, chunk, 0, 1, encoding);
@@ -79,8 +79,9 @@ void dump(Dtype dtype, unsigned one, bool per_topic, bool feature_gate, double q
   kernels.add_rows(merging.batch, {0, slots, through_keys.data(), wide}, direct.data());
 
   Wide weight = noise<T>(size * width), projected(slots * size), grad_states(slots * width), grad_weight(weight);
-  kernels.project(batch, {0, slots, size, projected.data(), weight.data(), false});
-  kernels.project_backward(batch, {0, slots, size, projected.data(), weight.data(), false}, {grad_states.data(), false});
+  const Projection projection{0, slots, size, projected.data(), weight.data(), false};
+  kernels.project(batch, projection);
+  kernels.project_backward(batch, projection, {grad_states.data(), false});
   kernels.add_weight_gradient(batch, {0, slots, size, projected.data(), grad_weight.data(), false});
 
   for (const Wide& result : {attention, summary, grad_logits, grad_bottleneck, merged, grad_states, grad_weight})

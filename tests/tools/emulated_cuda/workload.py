@@ -32,6 +32,9 @@ CASES = [
     # Topic vectors in parts.
     {"batch": 2, "length": 520, "width": 8, "topics": 2, "attention_dim": 4, "mask": "none", "extras": EXTRAS},
     RAGGED | {"width": 35, "layout": "indexed", "extras": EXTRAS, "biased": True, "dtype": torch.float16},
+    # The CPU's products in two panels of odd depth, for the keys and for their gradient.
+    {"batch": 1, "length": 67, "width": 531, "topics": 1, "attention_dim": 3, "mask": "none"},
+    {"batch": 1, "length": 3, "width": 3, "topics": 1, "attention_dim": 531, "mask": "none"},
     # Empty documents, and rows that no token uses.
     {"batch": 12, "length": 2, "mask": "holes", "layout": "packed", "extras": EXTRAS},
     {"batch": 12, "length": 2, "mask": "holes", "layout": "indexed", "rows": 70, "extras": EXTRAS},
