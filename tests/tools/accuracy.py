@@ -9,16 +9,17 @@ from tae_fast import functional, reference
 
 HALVES = torch.bfloat16, torch.float16
 FLOOR = {torch.float64: 1e-10, torch.float32: 2e-5, **{half: 2 * torch.finfo(half).eps for half in HALVES}}
-FLUSHED = 1e-36  # the CPU kernels count subnormal numbers as 0, and a softmax here can be that peaked
-ORDERS = 4  # of summation, beside the given one
+FLUSHED = 1e-36  # The CPU kernels count subnormal numbers as 0, which can make all of so small a tensor 0.
+ORDERS = 4  # Plain PyTorch is tried in so many further orders of summation.
 
 
 def misses(found, problem, cancelling=False, flushed=0.0):
-    """The tensors whose error against float64 is over 4 times plain PyTorch's, and over the floor times their own norm.
+    """The tensors that break the rule, each with its error and what was allowed. `found` is `problem.run`'s result.
 
-    Plain PyTorch's error is a random draw, so a miss is tried against its worst over a few orders of summation. With
-    `cancelling` the floor is also taken of the size of a gradient's terms, but never so far that zeros would pass for a
-    gradient that plain PyTorch gets right. A tensor whose whole true norm is below `flushed` may be zeros.
+    The error against float64 may be 4 times plain PyTorch's worst over its orders of summation, or the floor times the
+    tensor's own norm. With `cancelling`, a weight's gradient may also have the floor times the size of its terms, but
+    never so much that zeros would pass where plain PyTorch is right. A tensor whose true norm is below `flushed` may be
+    zeros.
     """
     floor = FLOOR[found["output"].dtype]
     plain, truth = run_plain(problem), problem.to(torch.float64).run("reference")
