@@ -29,7 +29,7 @@ const Kernels kernels = {
     [](const Batch& batch, const Chunk& chunk, Index first, Index last, const Encoding& encoding) {
       const auto encode = [&](const Scorer& scorer) {
         with_dtype(batch.dtype, [&](auto value) {
-          Pooling<decltype(value)>(batch, first, last, encoding).run(scorer, chunk.begin, chunk.end);
+          Pooling<decltype(value)>(batch, first, last, encoding).run(scorer, chunk);
         });
       };
       with_key_dtype(chunk, [&](auto value) {
@@ -56,7 +56,7 @@ const Kernels kernels = {
       with_key_dtype(chunk, [&](auto value) {
         using S = decltype(value);
         with_scorer<S>(batch, chunk, static_cast<Wide<S>*>(scores),
-                       [&](const Scorer& scorer) { scorer.in_parallel(batch, chunk.begin, chunk.end); });
+                       [&](const Scorer& scorer) { scorer.in_parallel(batch, chunk); });
       });
     },
     [](const Batch& batch, const TopicVectors& call) {

@@ -40,11 +40,14 @@ class Pooling {
     for (Index document = 0; document < documents; ++document) pooled(document) = false;
   }
 
-  // Scores slots [begin, end) and pools the documents.
-  void run(const Scorer& score, Index begin, Index end) const {
-    if (!batch.slot_of) return walk(&score, begin, end);
-    score.in_parallel(batch, begin, end);
-    if (documents) walk(nullptr, 0, batch.tokens);
+  // Scores the chunk and pools the documents.
+  void run(const Scorer& score, const Chunk& chunk) const {
+    // Scoring and pooling go together, unless any document may need any slot, or one thread would be left with both.
+    const bool few_tokens = chunk.end - chunk.begin <= Segment::capacity;
+    if (!batch.slot_of && !few_tokens) return walk(&score, chunk.begin, chunk.end);
+    score.in_parallel(batch, chunk);
+    if (!batch.slot_of) walk(nullptr, chunk.begin, chunk.end);
+    else if (documents) walk(nullptr, 0, batch.tokens);
   }
 
  private:

@@ -11,10 +11,17 @@ namespace tae::TAE_INSTRUCTION_SET {
 struct Scorer {
   virtual void operator()(Index begin, Index end) const = 0;
 
-  void in_parallel(const Batch& batch, Index begin, Index end) const {
-    const int threads = threads_for(batch, end - begin);
-    parallel_runs(threads, end - begin, [&](Index from, Index to, int) { (*this)(begin + from, begin + to); });
+  // Scores all of the chunk's slots, on as many threads as that repays.
+  void in_parallel(const Batch& batch, const Chunk& chunk) const {
+    const Index slots = chunk.end - chunk.begin, shares = ceil_div(slots, slots_per_share);
+    const bool worth_threads = slots * chunk.topics * chunk.attention_dim >= min_parallel_terms;
+    parallel_runs(worth_threads ? batch.threads : 1, shares, [&](Index from, Index to, int) {
+      (*this)(chunk.begin + from * slots_per_share, min(chunk.begin + to * slots_per_share, chunk.end));
+    });
   }
+
+  static constexpr Index slots_per_share = 8;           // This keeps the tiles of `FactoredScorer` whole.
+  static constexpr Index min_parallel_terms = 1 << 17;  // Fewer terms take less time than waking the other threads.
 };
 
 // Takes one tanh for each term. It serves per-topic weights, and shared ones whose factored form would be inaccurate.

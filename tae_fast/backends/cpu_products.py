@@ -111,8 +111,15 @@ class TileProducts:
         self.dtype = accumulation_dtype(values.dtype)
 
     def _projection(self, begin: int, end: int, keys: Tensor, weight: Tensor) -> dict[str, Any]:
-        pointers = {"keys": keys.data_ptr(), "weight": weight.data_ptr()}
-        return {"begin": begin, "end": end, "columns": weight.shape[0], "integers": self.integers, **pointers}
+        """The fields of the kernels' `Projection`."""
+        return {
+            "begin": begin,
+            "end": end,
+            "columns": weight.shape[0],
+            "keys": keys.data_ptr(),
+            "weight": weight.data_ptr(),
+            "integers": self.integers,
+        }
 
     def project(self, begin: int, end: int, weight: Tensor, keys: Tensor) -> int:
         """Writes the slots' keys. Returns how many rows were multiplied as integers."""
