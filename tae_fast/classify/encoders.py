@@ -23,21 +23,21 @@ FAMILIES = (
     *("albert", "bert", "camembert", "deberta-v2", "distilbert"),
     *("electra", "modernbert", "mpnet", "roberta", "xlm-roberta"),
 )
-USUAL_LENGTH = 500  # tokens
+USUAL_LENGTH = 500  # An encoder reads this many tokens of a text, unless it cannot or `max_length` is given.
 # A configuration can also name code to download, so neither a source nor a model folder has a say in these.
 OUR_CHOICES = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
 _DROPPED = {*OUR_CHOICES, "auto_map", "quantization_config", "per_layer_config", "attribute_map", "sub_configs"}
 
 
 def describe(pieces: Any, network: Any) -> dict[str, Any]:
-    """What a model folder needs beside the weights."""
+    """The encoder's configuration and tokenizer, which a model folder needs beside the weights."""
     config = json.loads(network.backbone.model.config.to_json_string(use_diff=False))
     return {"config": _plain(config), "tokenizer": pieces.tokenizer.to_str()}
 
 
 @contextmanager
 def _library() -> Iterator[Any]:
-    """`transformers`, without its bars and its reports of weights that we leave out on purpose."""
+    """Yields `transformers`, with its progress bars off, and its warnings of weights that we leave out on purpose."""
     if not find_spec("transformers"):
         message = "a pretrained encoder needs the `transformers` extra: pip install 'tae_fast[transformers]'"
         raise ModuleNotFoundError(message, name="transformers")
@@ -78,7 +78,7 @@ def _config(transformers: Any, values: Mapping[str, Any]) -> Any:
 
 
 def _positions(model: Any) -> int:
-    """RoBERTa and its kin number their positions from past the padding token."""
+    """The most tokens that the model can read. RoBERTa and its kin start their positions past the padding token."""
     skipped = getattr(getattr(model.embeddings, "position_embeddings", None), "padding_idx", None)
     return model.config.max_position_embeddings - (0 if skipped is None else skipped + 1)
 
@@ -101,7 +101,7 @@ def fetch(name: str, max_length: int | None) -> tuple[Any, Pieces]:
         if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
             raise InputError(f"its weights lack {min(missing)}")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # the library makes such a one where it finds no file
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # The library makes an empty one if it finds no file.
             raise InputError("it has no tokenizer; save one there with `tokenizer.save_pretrained`")
         fewest, most = tokenizer.num_special_tokens_to_add() + 1, _positions(model)
         pieces = Pieces(tokenizer.backend_tokenizer, max_length or min(most, USUAL_LENGTH))
@@ -123,13 +123,13 @@ def build(settings: Settings, model: Any, num_labels: int, backend: str) -> Pret
 def restore(
     settings: Settings, described: Mapping[str, Any], num_labels: int, backend: str
 ) -> tuple[Vocabulary, WordNetwork]:
-    """From `describe`. The network's weights are still to be loaded."""
+    """Rebuilds the vocabulary and the network from what `describe` gave. The weights are still to be loaded."""
     with _library() as transformers, _as_input_error("its encoder"):
         from tokenizers import Tokenizer  # type: ignore[import-untyped]
         from transformers.initialization import no_init_weights
 
         pieces = Pieces(Tokenizer.from_str(described["tokenizer"]), settings.max_length or USUAL_LENGTH)
-        with no_init_weights():  # not on the meta device, since some buffers are computed and not stored
+        with no_init_weights():  # The meta device would lose the buffers that are computed and not stored.
             config = _config(transformers, described["config"])
             model = transformers.AutoModel.from_config(config, dtype=torch.float32, **OUR_CHOICES)
         _check_rows(model, pieces)

@@ -33,7 +33,7 @@ def measure(
     A document without labels scores 0. A label that training never saw still counts towards the best possible score.
     """
     depth = max(CUTOFFS)
-    gains, best = np.zeros((2, len(truth), depth))  # at each rank: 1 / p of a true label, or 0
+    gains, best = np.zeros((2, len(truth), depth))  # At each rank, these hold 1 / p for a true label, and otherwise 0.
     for row, (labels, ranking) in enumerate(zip(truth, rankings, strict=True)):
         worth = {label: propensity.inverse(label) for label in labels}
         gains[row, : min(depth, len(ranking))] = [worth.get(label, 0) for label in ranking[:depth]]
@@ -47,7 +47,7 @@ def measure(
     for k in CUTOFFS:
         discount = 1 / np.log2(np.arange(2, k + 2))
         gained, possible = gains[:, :k], best[:, :k]
-        ideal = np.maximum((possible != 0) @ discount, 1)  # the floor only touches documents without labels
+        ideal = np.maximum((possible != 0) @ discount, 1)  # The 1 matters only to documents without labels.
         scores["P", k] = float((gained != 0).mean())
         scores["R", k] = float(((gained != 0).sum(1) / sizes).mean())
         scores["nDCG", k] = float(((gained != 0) @ discount / ideal).mean())
@@ -57,7 +57,7 @@ def measure(
 
 
 class Tally:
-    """For each label: the documents that have it, that were given it, and both."""
+    """Counts for each label the documents that have it, those that were given it, and those for which both hold."""
 
     def __init__(self) -> None:
         self.true: Counter[str] = Counter()
@@ -70,7 +70,7 @@ class Tally:
         self.hits.update(set(truth).intersection(given))
 
     def per_label(self) -> dict[str, dict[str, float]]:
-        """Of each label that is true or given at least once, the commonest first. A share of nothing is 0."""
+        """The scores of each label that is true or given at least once, the commonest first. 0 / 0 counts as 0."""
         return {
             label: {
                 "precision": self.hits[label] / max(1, self.given[label]),

@@ -8,11 +8,12 @@ from itertools import count
 
 import numpy as np
 
-SORTED_AT_ONCE = 1 << 10  # documents, by `distinct`
-FARTHEST = (1 << 20) - 1  # the last place that `distinct` tells from those after it
+SORTED_AT_ONCE = 1 << 10  # `distinct` sorts this many documents at a time, so that its keys fit in 63 bits.
+FARTHEST = (1 << 20) - 1  # `distinct` reports any later place in a list as this one.
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each of some lists begins when they are laid end to end, followed by their total length."""
     return np.concatenate([[0], lengths.cumsum()])
 
 
@@ -25,14 +26,17 @@ def places_of(offsets: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.n
 
 @dataclass(frozen=True)
 class Lists:
-    """Each document's words, or its labels."""
+    """Each document's words, or its labels. List i is `values[offsets[i] : offsets[i + 1]]`."""
 
     values: np.ndarray
     offsets: np.ndarray
 
     @classmethod
     def number(cls, lists: Iterable[list[str]], names: Iterable[str] = ()) -> tuple["Lists", list[str]]:
-        """Gives `names` the first numbers, and other strings theirs as they come. Also returns each number's string."""
+        """Replaces each string by a number, and also returns each number's string.
+
+        `names` get the first numbers, and other strings get theirs in the order in which they come.
+        """
         counter = count()
         numbers = defaultdict(counter.__next__, zip(names, counter, strict=False))
         values, offsets = array("i"), [0]
@@ -54,7 +58,7 @@ class Lists:
 
     @property
     def owners(self) -> np.ndarray:
-        """Each value's document."""
+        """For each value, the number of the list that it is in."""
         return np.arange(len(self)).repeat(self.lengths)
 
     def where(self, keep: np.ndarray) -> "Lists":
@@ -67,7 +71,8 @@ class Lists:
             edges = self.offsets[first : first + SORTED_AT_ONCE + 1]
             lengths = edges[1:] - edges[:-1]
             owners = np.arange(len(edges)) << 31
-            # One sort of numbers that hold a document, a value and a place, from the high bits to the low.
+            # A key holds a list's number, a value and its place, from the high bits to the low. So one sort groups the
+            # equal values of each list, with the earliest first.
             places = np.minimum(np.arange(edges[0], edges[-1]) - edges[:-1].repeat(lengths), FARTHEST)
             keys = (owners[:-1].repeat(lengths) | self.values[edges[0] : edges[-1]]) << 20 | places
             keys.sort()

@@ -8,33 +8,37 @@ import numpy as np
 from tae_fast.classify.data.vocabulary import LONGEST_WORD, Spellings, Vocabulary
 from tae_fast.classify.data.words import is_unspaced, whole_glyphs
 
-LETTERS_A_PIECE = 100  # at most, on average. A longer text is cut before the tokenizer reads it.
+LETTERS_A_PIECE = 100  # The tokenizer is given only this many characters for each piece that the model reads.
 
 
 class Pieces(Vocabulary):
-    """A piece takes the place of a word, and its row is the tokenizer's number for it."""
+    """A piece takes the place of a word, and its row is the tokenizer's number for it.
+
+    A *marker* is a special token that the tokenizer adds to every text, such as [CLS].
+    """
 
     unit = "tokens"
     limit: int
 
     def __init__(self, tokenizer: Any, limit: int) -> None:
-        """Takes over a `tokenizers.Tokenizer`. `limit` counts the markers that it adds, such as [CLS]."""
+        """Takes over a `tokenizers.Tokenizer`. `limit` is the most pieces read of a text, markers included."""
         super().__init__([], limit=limit)
         self.tokenizer = tokenizer
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self.tokens = tokenizer.get_vocab()
         self._special = {row for row, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        self._unknown = list(self._special.difference(tokenizer.encode("").ids))  # all but the markers
+        # Any special token but a marker, such as [UNK], says nothing of a text.
+        self._unknown = list(self._special.difference(tokenizer.encode("").ids))
 
     def __len__(self) -> int:
         return max(self.tokens.values()) + 1
 
     def _encode(self, text: str) -> tuple[Any, int]:
-        """What is read, and the whole text's count of pieces. Past the letters that are read, that is an estimate."""
-        text = text.strip()  # as training texts are; some tokenizers make a piece of white space
+        """The encoding of what is read, and the whole text's count of pieces, which is estimated if it is very long."""
+        text = text.strip()  # Training texts are stripped too, and some tokenizers make a piece of white space.
         start = text[: LETTERS_A_PIECE * self.limit].encode(errors="replace").decode()
-        self.tokenizer.encode_special_tokens = True  # "[SEP]" in a document is text
+        self.tokenizer.encode_special_tokens = True  # This makes "[SEP]" in a document plain text.
         encoded = self.tokenizer.encode(start, add_special_tokens=False)
         markers = self.tokenizer.num_special_tokens_to_add(False)
         count = markers + len(encoded) * len(text) // max(1, len(start))
@@ -42,7 +46,7 @@ class Pieces(Vocabulary):
         return self.tokenizer.post_process(encoded), count
 
     def split(self, text: str) -> tuple[list[str], int]:
-        """With the markers, or none at all if no other piece is known."""
+        """The pieces that are read, markers included, and the whole text's count. A text with no known piece is empty."""
         encoded, count = self._encode(text)
         rows = encoded.ids
         return ([], 0) if self._special.issuperset(rows) else (list(map(self.tokenizer.id_to_token, rows)), count)

@@ -57,7 +57,7 @@ class Ranker:
             yield chunk
 
     def _boosts(self, texts: list[Words]) -> Boosts | None:
-        return self.matcher and self.matcher.boosts(texts)
+        return self.matcher.boosts(texts) if self.matcher else None
 
     def trust(self, texts: list[Words], listed: list[int], boosts: Boosts | None = None) -> list[float]:
         """Each text's factor from `familiarity`, given its count of listed words. Version 1 trusted every text.

@@ -48,10 +48,10 @@ class VanillaWeights(NamedTuple):
                 raise ValueError(f"the settings give {name} the shape {shapes.get(name)}, but its shape is {found}")
 
         def table(name: str) -> np.ndarray:
-            return np.require(stored[name], np.float16 if stored[name].dtype == np.float16 else np.float32, "CA")
+            return np.require(stored[name], np.float16 if stored[name].dtype == np.float16 else np.float32, ["C", "A"])
 
         def floats(name: str) -> np.ndarray:
-            return np.require(stored[name], np.float32, "CA")
+            return np.require(stored[name], np.float32, ["C", "A"])
 
         queries = (floats(TAE + "query_weight") @ floats(TAE + "topics")[:, :, None])[:, :, 0]
         return cls(

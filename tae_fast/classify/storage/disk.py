@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 
 def move(source: Path, target: Path) -> None:
-    """Replaces `target` in one step, which no later step can overtake on the way to the disk."""
+    """Replaces `target` in one step, and waits until both the content and the new name are on the disk."""
     with source.open("r+b") as stream:
         os.fsync(stream.fileno())
     source.replace(target)

@@ -25,7 +25,8 @@ FORMAT = "tae_fast.classify"
 VERSION = 4
 MANIFEST = "model.json"
 NEXT = "next.json"  # This is the manifest of a run that is not yet the folder's model.
-TENSORS = re.compile(r"(weights|resume|names)-[0-9a-f]{16}\.safetensors")
+TENSORS = re.compile(r"(weights|resume)-[0-9a-f]{16}\.safetensors")
+NAME_INDEX = "name_index."  # In the weights' file, the arrays of the index of names have this prefix.
 LARGEST = 1e4  # No slope, shift or inverse document frequency comes near this, and larger ones could overflow.
 
 
@@ -61,7 +62,7 @@ class Description(NamedTuple):
     idf: list[float]  # each word's inverse document frequency, if the network has a word prior
     encoder: dict[str, Any] | None  # a pretrained encoder's configuration and tokenizer
     label_names: dict[str, list[str]]  # the names that training was given, by label
-    name_index: NameIndex | None = None  # what matches the names; it has a tensor file of its own
+    name_index: NameIndex | None = None  # what matches the names; its arrays are stored beside the weights
 
     def labels(self) -> list[str]:
         """In the order of the scores' columns: the network's outputs, and then the labels that only have a name."""
@@ -72,13 +73,12 @@ class Description(NamedTuple):
         return Vocabulary(self.words, self.ngrams, self.settings.words, self.settings.max_length, self.idf)
 
 
-def to_manifest(model: Description, weights: str, resume: str | None, names: str | None) -> Manifest:
+def to_manifest(model: Description, weights: str, resume: str | None) -> Manifest:
     return {
         "format": FORMAT,
         "version": VERSION,
         "weights": weights,
         "resume": resume,
-        "names": names,
         "threshold": model.calibration.threshold,
         "calibration": model.calibration.curve,
         "precisions": model.calibration.precisions,
@@ -178,9 +178,8 @@ def from_manifest(manifest: Manifest) -> Description:
     _require(labels and all(labels), "labels", "at least one, and none of them empty")
     _require(set(map(len, ngrams)) <= {NGRAM_LENGTH}, "runs", f"strings of {NGRAM_LENGTH} characters")
     _require(isinstance(manifest["label_rule"], str | None), "label_rule", "a string")
-    for key in "resume", "names":
-        name = manifest[key]
-        _require(name is None or (isinstance(name, str) and TENSORS.fullmatch(name)), key, "a tensor file")
+    resume = manifest["resume"]
+    _require(resume is None or (isinstance(resume, str) and TENSORS.fullmatch(resume)), "resume", "a tensor file")
     return Description(
         settings=settings,
         run=_run(manifest),

@@ -40,7 +40,6 @@ def _from_version_3(old: Manifest) -> Manifest:
         "precisions": [],  # Version 3 chose these thresholds by an unsound bound, so they are withdrawn.
         "resume": None if rehearsal else old["resume"],
         "label_names": {},
-        "names": None,
         **_in_alphabetical_order(old),
     }
 

@@ -11,7 +11,16 @@ import safetensors.numpy
 
 from tae_fast.classify.errors import InputError, SettingError, is_out_of_memory
 from tae_fast.classify.scoring.name_index import NameIndex
-from tae_fast.classify.storage.format import FORMAT, MANIFEST, TENSORS, VERSION, Description, from_manifest, tensor_name
+from tae_fast.classify.storage.format import (
+    FORMAT,
+    MANIFEST,
+    NAME_INDEX,
+    TENSORS,
+    VERSION,
+    Description,
+    from_manifest,
+    tensor_name,
+)
 from tae_fast.classify.storage.migrations import MIGRATIONS, ROW_ORDER, Manifest
 from tae_fast.extension import BackendUnavailable
 
@@ -53,7 +62,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def read_tensors(folder: Path, manifest: Manifest, kind: str) -> dict[str, np.ndarray]:
-    """`kind` is "weights", "resume" or "names". The arrays are copies, so nothing depends on the file later."""
+    """`kind` is "weights" or "resume". The arrays are copies, so nothing depends on the file later."""
     if not TENSORS.fullmatch(manifest[kind]):
         raise ValueError(f"{manifest[kind]!r} is not the name of a tensor file")
     path = folder / manifest[kind]
@@ -69,12 +78,12 @@ def read_tensors(folder: Path, manifest: Manifest, kind: str) -> dict[str, np.nd
     return arrays
 
 
-def _describe(folder: Path, manifest: Manifest) -> Description:
-    model = from_manifest(manifest)
-    if not manifest["names"]:
-        return model
-    arrays = read_tensors(folder, manifest, "names")
-    return model._replace(name_index=NameIndex.of(arrays, len(model.label_counts), len(model.labels())))
+def read_model(folder: Path, manifest: Manifest) -> tuple[Description, dict[str, np.ndarray]]:
+    """The model's description, and its network's state dict. Call it under `blaming`."""
+    model, weights = from_manifest(manifest), read_tensors(folder, manifest, "weights")
+    if arrays := {key.removeprefix(NAME_INDEX): weights.pop(key) for key in [*weights] if key.startswith(NAME_INDEX)}:
+        model = model._replace(name_index=NameIndex.of(arrays, len(model.label_counts), len(model.labels())))
+    return model, weights
 
 
 def read(folder: Path, build: Callable[[Description, dict[str, np.ndarray]], Built]) -> Built:
@@ -84,7 +93,7 @@ def read(folder: Path, build: Callable[[Description, dict[str, np.ndarray]], Bui
         manifest = read_manifest(path)
         try:
             with blaming(path):
-                return build(_describe(folder, manifest), read_tensors(folder, manifest, "weights"))
+                return build(*read_model(folder, manifest))
         except (FileNotFoundError, InputError):
             # A newer save may have removed the file. The names are compared as text, since NaN would differ for ever.
             if str(read_manifest(path).get("weights")) == str(manifest.get("weights")):

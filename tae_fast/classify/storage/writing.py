@@ -21,6 +21,7 @@ from tae_fast.classify.storage import disk, plot
 from tae_fast.classify.storage.format import (
     FORMAT,
     MANIFEST,
+    NAME_INDEX,
     NEXT,
     TENSORS,
     VERSION,
@@ -33,8 +34,8 @@ from tae_fast.classify.storage.reading import read_manifest
 
 PLOT = "convergence.png"
 LOCK = ".tae-fast.lock"
-PARTIAL = ".tae-fast.writing"  # a folder for files that are being written
-FAILED = ".tae-fast.failed"  # the plan of a run that was to replace the model, and failed in its first epoch
+PARTIAL = ".tae-fast.writing"  # Files are written in this folder, and moved out of it once they are whole.
+FAILED = ".tae-fast.failed"  # This marks a run that was to replace the model, and failed in its first epoch.
 
 
 def latest(path: Path) -> Path | None:
@@ -47,12 +48,13 @@ def _manifests(path: Path) -> list[Manifest]:
 
 
 class Writer:
-    """Made by `claim`."""
+    """Writes into a folder that `claim` has locked."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.replacing = (path / MANIFEST).exists() and (path / NEXT).exists()  # another run's model waits for the end
-        self.files: dict[str, Any] = {"weights": None, "resume": None, "names": None}
+        # While this is true, the folder's model is another run's, and stays until this run has finished.
+        self.replacing = (path / MANIFEST).exists() and (path / NEXT).exists()
+        self.files: dict[str, Any] = {"weights": None, "resume": None}
 
     def _write(self, name: str, content: bytes) -> None:
         (self.path / PARTIAL / name).write_bytes(content)
@@ -79,7 +81,7 @@ class Writer:
         (self.path / FAILED).unlink(missing_ok=True)
 
     def add(self, kind: str, tensors: Mapping[str, np.ndarray]) -> None:
-        """Writes the "weights", "resume" or "names" file that the next manifest is to name."""
+        """Writes the "weights" or the "resume" file that the next manifest is to name."""
         partial = self.path / PARTIAL / kind
         partial.touch()
         mode = partial.stat().st_mode  # safetensors makes its files private, whatever the umask
@@ -92,19 +94,23 @@ class Writer:
         disk.move(partial, self.path / self.files[kind])
 
     def record(self, model: Description) -> None:
-        """Of a run that goes on."""
+        """Saves the manifest of a run that goes on. It names the files that were last added."""
         self._record(to_manifest(model, **self.files), publish=not self.replacing)
 
-    def finish(self, model: Description) -> None:
-        if model.name_index:
-            self.add("names", model.name_index._asdict())
+    def finish(self, model: Description, weights: Mapping[str, np.ndarray]) -> None:
+        """Saves the finished model, and makes it the folder's."""
+        index = model.name_index._asdict() if model.name_index else {}
+        self.add("weights", {**weights, **{NAME_INDEX + name: array for name, array in index.items()}})
         self._record(to_manifest(model, **self.files), publish=True)
         if picture := plot.convergence(model.settings.title, model.run):
             self._write(PLOT, picture)
         (self.path / FAILED).unlink(missing_ok=True)
 
     def fail(self) -> None:
-        """Withdraws a failed plan. Beside a model a trace stays, or resuming would pass that off as the result."""
+        """Withdraws the plan of a run that failed in its first epoch.
+
+        If the folder has an older model, a mark stays. Otherwise resuming would report that model as this run's result.
+        """
         if (self.path / NEXT).exists() and "plan" in read_manifest(self.path / NEXT):
             if self.replacing:
                 disk.move(self.path / NEXT, self.path / FAILED)
@@ -117,7 +123,7 @@ def _check(path: Path, may_replace: bool, remedies: tuple[str, ...]) -> None:
         return
     if not path.is_dir():
         raise InputError(f"{path} is a file; a model needs a new or empty folder")
-    manifests = _manifests(path)  # this refuses another program's files of those names
+    manifests = _manifests(path)  # This refuses another program's files of the same names.
     if not may_replace and any("plan" not in manifest for manifest in manifests):
         advice = "{} to go on or {} to replace it" if len(remedies) == 2 else "{} to replace it"
         raise SettingError(f"{path} already holds a model; add {advice}", *remedies)
@@ -127,10 +133,13 @@ def _check(path: Path, may_replace: bool, remedies: tuple[str, ...]) -> None:
 
 @contextmanager
 def claim(path: Path, may_replace: bool, remedies: tuple[str, ...] = ("resume", "overwrite")) -> Iterator[Writer]:
-    """Makes the folder and keeps other writers out of it."""
-    from filelock import FileLock, Timeout  # it imports asyncio, which a process that only predicts can do without
+    """Makes the folder and keeps other writers out of it.
 
-    _check(path, may_replace, remedies)  # first without the lock, whose file must not land in a folder that we refuse
+    A folder that holds a model is refused unless `may_replace`. The error then advises the options in `remedies`.
+    """
+    from filelock import FileLock, Timeout  # It imports asyncio, which would slow a process that only predicts.
+
+    _check(path, may_replace, remedies)  # The lock's file must not land in a folder that is refused, so check first.
     path.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(path / LOCK).acquire(timeout=0)
@@ -146,9 +155,8 @@ def claim(path: Path, may_replace: bool, remedies: tuple[str, ...] = ("resume", 
 
 
 def save(path: Path, model: Description, weights: Mapping[str, np.ndarray], overwrite: bool) -> None:
-    """A finished model, with nothing to resume from."""
+    """Writes a finished model, with nothing to resume from."""
     with claim(path, overwrite, ("overwrite",)) as writer:
-        if not latest(path):  # so that a kill leaves no tensor file without a manifest
+        if not latest(path):  # A kill must not leave a tensor file without a manifest.
             writer.begin({})
-        writer.add("weights", weights)
-        writer.finish(model)
+        writer.finish(model, weights)

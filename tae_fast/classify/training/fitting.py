@@ -122,9 +122,9 @@ def _resume(job: Job, writer: Writer) -> Trainer:
     if not (writer.path / str(manifest["resume"])).exists():
         raise InputError(f"{refusal}: its file {manifest['resume']}, with the optimizer's state, is missing")
     with reading.blaming(path):
-        stored = storage.from_manifest(manifest)
-        weights = restoring.to_tensors(reading.read_tensors(writer.path, manifest, "weights"))
-        vocabulary, network = restoring.restore(stored, weights, job.backend)
+        stored, weights = reading.read_model(writer.path, manifest)
+        stored = stored._replace(name_index=None)  # The finish builds it again.
+        vocabulary, network = restoring.restore(stored, restoring.to_tensors(weights), job.backend)
     if stored.settings.words == f"version-3-{job.settings.get('words')}":  # The run keeps its release's word rules.
         job = replace(job, settings={**job.settings, "words": stored.settings.words})
     corpus, settings = _same_corpus(job, stored, vocabulary, refusal), stored.settings
@@ -178,8 +178,7 @@ def _run(trainer: Trainer, writer: Writer | None, say: Say | None, backend: str)
     trainer.finish(say)
     weights = restoring.to_arrays(trainer.model.state_dict())
     if writer:
-        writer.add("weights", weights)
-        writer.finish(trainer.description)
+        writer.finish(trainer.description, weights)
     learned = f", which then learned the {len(trainer.split.held_out):,} held-out documents" * trainer.learns_held_out
     tell(f"{f'{writer.path} holds' if writer else 'kept'} the model of epoch {run.best_epoch}{learned}")
     if loading.needs_torch(trainer.settings, trainer.device, backend):

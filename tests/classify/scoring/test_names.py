@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -184,18 +185,22 @@ def test_resuming_keeps_the_names_and_refuses_others(tmp_path, no_plot):
         fit(*TRAINING, label_names=NAMES | NEW, out=tmp_path, resume=True, **SMALL)
     resumed = fit(*TRAINING, out=tmp_path, resume=True, **SMALL)
     assert resumed.predict(TEST[0]) == whole.predict(TEST[0]) == load(tmp_path).predict(TEST[0])
-    assert len(list(tmp_path.glob("names-*"))) == 1
+    (deployed := tmp_path / "deployed").mkdir()
+    for path in tmp_path / "model.json", *tmp_path.glob("weights-*"):
+        shutil.copy(path, deployed)
+    assert load(deployed).predict(TEST[0]) == whole.predict(TEST[0])
 
 
 @pytest.mark.parametrize("field", NameIndex._fields)
 def test_a_damaged_index_is_refused(model, tmp_path, no_plot, field):
     model.save(tmp_path, overwrite=True)
-    arrays, manifest = model.description.name_index._asdict(), json.loads((tmp_path / "model.json").read_text())
+    manifest, field = json.loads((tmp_path / "model.json").read_text()), f"name_index.{field}"
+    arrays = safetensors.numpy.load_file(tmp_path / manifest["weights"])
     good = arrays[field]
     beyond = np.full_like(good, {"u": 255, "i": 1 << 30, "f": np.nan}[good.dtype.kind])
     for damaged in beyond, good[: len(good) // 2], good.astype(np.float64):
         safetensors.numpy.save_file(arrays | {field: damaged}, path := tmp_path / "new")
-        path = path.rename(tmp_path / tensor_name("names", path))
-        (tmp_path / "model.json").write_text(json.dumps(manifest | {"names": path.name}))
+        path = path.rename(tmp_path / tensor_name("weights", path))
+        (tmp_path / "model.json").write_text(json.dumps(manifest | {"weights": path.name}))
         with pytest.raises(InputError, match="damaged"):
             load(tmp_path)
