@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from classify.paths import TINY
@@ -14,8 +12,7 @@ def folder(tmp_path_factory):
     corpus, path = read_corpus(TINY), tmp_path_factory.mktemp("served") / "model"
     labels = [[*each, *(f"rare{row}x{n}" for n in range(12))] for row, each in enumerate(corpus.labels)]
     names = {"weather": ["Rain & shine", "climate"], "sport": ["<img src=x><script>document.title='ran'</script>"]}
-    model = fit(corpus.texts, labels, embedding_dim=16, topics=4, epochs=6, progress=False)
-    replace(model, description=model.description._replace(label_names=names)).save(path)
+    fit(corpus.texts, labels, label_names=names, embedding_dim=16, topics=4, epochs=6, progress=False).save(path)
     return path
 
 
