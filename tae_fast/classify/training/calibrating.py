@@ -10,6 +10,7 @@ import torch
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.networks.head import LabelHead
+from tae_fast.classify.scoring.boosts import UNMATCHED
 from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.training.curves import fit_curve, fit_temperature
 from tae_fast.classify.training.thresholds import NO_EVIDENCE, tune
@@ -35,23 +36,32 @@ def _hits(classifier: Classifier, columns: np.ndarray, truth: list[list[str]]) -
     return np.array([[label in true for label in row] for true, row in rows], bool)
 
 
-def calibrate(classifier: Classifier, unseen: Corpus, groups: np.ndarray) -> Calibration:
-    """Fits the curve and the thresholds to `unseen` documents. `groups` has a number for each, shared by its copies."""
+def calibrate(classifier: Classifier, unseen: Corpus, groups: np.ndarray, lone_labels: set[str]) -> Calibration:
+    """Fits the curve and the thresholds to `unseen` documents. `groups` has a number for each, shared by its copies.
+
+    The model has each of `lone_labels` only because one of these documents has it. Its name may match that document,
+    but no new document is so lucky as to bring its own labels. So those hits count neither as right nor as wrong.
+    """
     texts, truth = unseen.texts, unseen.labels
     if not texts:
         return NO_EVIDENCE
     depth = max(MIN_DEPTH, 2 * max(map(len, truth)))  # No useful threshold gives a document more labels than this.
+    is_lone = np.array([label in lone_labels for label in classifier.ranker.labels])
+
+    def without_lone_hits(values: np.ndarray, columns: np.ndarray, nothing: float) -> tuple[np.ndarray, np.ndarray]:
+        hits = _hits(classifier, columns, truth)
+        lone_hits = hits & is_lone[columns]
+        return np.where(lone_hits, nothing, values), hits & ~lone_hits
 
     curve = Calibration.curve
     if classifier.settings.calibrate:
         logits, columns, trust = top_logits(classifier, texts, depth)
+        logits, hits = without_lone_hits(logits, columns, UNMATCHED)
         fit = fit_temperature if classifier.single_label else fit_curve
-        curve = fit(
-            torch.from_numpy(logits[trust == 1]), torch.from_numpy(_hits(classifier, columns, truth)[trust == 1])
-        )
+        curve = fit(torch.from_numpy(logits[trust == 1]), torch.from_numpy(hits[trust == 1]))
     calibrated = replace(classifier, description=classifier.description._replace(calibration=Calibration(curve)))
     scores, columns = top_scores(calibrated, texts, depth)
-    return tune(curve, scores, _hits(classifier, columns, truth), sum(map(len, truth)), groups)
+    return tune(curve, *without_lone_hits(scores, columns, 0), sum(map(len, truth)), groups)
 
 
 @contextmanager

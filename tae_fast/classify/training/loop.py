@@ -34,7 +34,7 @@ from tae_fast.classify.training.name_weights import fit_names
 from tae_fast.classify.training.optimizers import RowAdagrad
 from tae_fast.classify.training.progress import Say, shown
 from tae_fast.classify.training.shortlist import Shortlists
-from tae_fast.classify.training.splitting import Split
+from tae_fast.classify.training.splitting import Split, lone_labels
 
 SORTED_AT_ONCE = 16  # For a network that pads, the documents of this many batches are sorted by length together.
 SNAPSHOT_STEPS = 128  # The moving average takes in the weights after each epoch, and at least this often.
@@ -104,6 +104,7 @@ class Trainer:
         self._has_cache = False
 
         self.split = split
+        self.lone_labels = lone_labels(corpus, split) - description.label_names.keys()
         self.steps_per_epoch = math.ceil(len(split.training) / settings.batch_size)
         self.level_documents = corpus.select(split.training[:LEVEL_TEXTS].tolist())
         self.labels = Lists.number(corpus.labels, description.label_counts)[0]
@@ -272,7 +273,7 @@ class Trainer:
         if self.learner.is_first:
             name_index = self.name_index and fit_names(self.name_index, network_alone, self.split.unseen)
             self.description = self.description._replace(name_index=name_index)
-            calibration = calibrate(self.classifier(), self.split.unseen, self.split.groups)
+            calibration = calibrate(self.classifier(), self.split.unseen, self.split.groups, self.lone_labels)
             self.description = self.description._replace(calibration=calibration)
         if self.learns_held_out:
             with level_kept(network_alone, self.model.head, self.level_documents):

@@ -6,6 +6,7 @@ better than it is on new texts, and its scores and promised precisions would be 
 
 import re
 import unicodedata
+from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -93,3 +94,15 @@ def split(corpus: Corpus, validation: Corpus | None, settings: Settings) -> Spli
 
     ignored = len(given.texts) - len(own)
     return Split(training, held_out, every.select(validating), every.select(unseen), groups[unseen], ignored)
+
+
+def lone_labels(corpus: Corpus, parts: Split) -> set[str]:
+    """The labels that only one held-out text has, with its copies, and that no training document has."""
+    trained = corpus.select(parts.training.tolist()).label_set()
+    pairs = {
+        (label, _fingerprint(corpus.texts[at]))
+        for at in parts.held_out.tolist()
+        for label in corpus.labels[at]
+        if label not in trained
+    }
+    return {label for label, texts in Counter(label for label, _ in pairs).items() if texts == 1}

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import binom
 
 from classify.paths import STORED
-from tae_fast.classify import load
+from tae_fast.classify import fit, load
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.training.thresholds import precision_bounds, tune
@@ -88,3 +88,12 @@ def test_the_promises_of_version_3_are_withdrawn():
     assert model.predict(["rain and snow"], threshold="auto")[0].labels
     with pytest.raises(InputError, match="fell short"):
         model.predict(["rain and snow"], threshold="precision=0.1")
+
+
+def test_labels_that_a_held_out_document_brings_along_promise_nothing():
+    """Each text has a label of its own, whose name it holds. No new text could get a right label from this model."""
+    names = ["".join(letters) for letters in np.random.default_rng(0).choice(list("bcdfghklmnprtvz"), (200, 8))]
+    texts = [f"about the {name}" for name in names]
+    model = fit(texts, names, single_label=False, embedding_dim=8, epochs=2, progress=False)
+    with pytest.raises(InputError, match=r"at most 0\.0,"):
+        model.predict(texts, threshold="precision=0.5")
