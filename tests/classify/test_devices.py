@@ -37,7 +37,7 @@ def whole_path(options, device):
     """Trains and predicts, and for Vanilla-TAE also resumes and loads. Returns some scores."""
     texts, labels, where = CORPUS.texts[::11], CORPUS.labels[::11], {"device": device, "progress": False}
     if "model" in options or "encoder" in options:
-        model = fit(texts, labels, epochs=1, validation=(texts[:2], labels[:2]), **where, **options)
+        model = fit(texts, labels, epochs=1, validation=(CORPUS.texts[1:3], CORPUS.labels[1:3]), **where, **options)
     else:
         with tempfile.TemporaryDirectory() as out:
             fit(texts, labels, out=out, epochs=1, **where, **options)
@@ -129,7 +129,13 @@ def test_mixed_precision_follows_float32(model, recipe):
     options = {"model": model, "recipe": recipe, "embedding_dim": 8, "max_length": 4, "batch_size": 4, "epochs": 1}
     losses, documents = {}, (CORPUS.texts[::11], CORPUS.labels[::11])
     for precision in "float32", "bfloat16":
-        trained = fit(*documents, validation=documents, precision=precision, progress=False, **options)
+        trained = fit(
+            *documents,
+            validation=(CORPUS.texts[1:3], CORPUS.labels[1:3]),
+            precision=precision,
+            progress=False,
+            **options,
+        )
         assert {str(weight.dtype) for weight in trained.scorer.weights().values()} <= {"float16", "float32"}
         losses[precision] = trained.run.history[0]["loss"]
     assert losses["bfloat16"] != losses["float32"]

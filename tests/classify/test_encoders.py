@@ -114,7 +114,7 @@ def test_a_frozen_encoder_gives_the_librarys_states_after_saving(tmp_path, no_pl
 def test_the_encoder_is_tuned_at_its_own_rate(encoder, recipe):
     before = transformers.AutoModel.from_pretrained(encoder).encoder.state_dict()
     for rate in 5e-5, 1e-3:
-        options = {"recipe": recipe, "validation": (CORPUS.texts[:4], CORPUS.labels[:4])}
+        options = {"recipe": recipe, "validation": ([f"more {text}" for text in CORPUS.texts[:4]], CORPUS.labels[:4])}
         model = quickly(encoder, **options, **({} if rate == 5e-5 else {"encoder_learning_rate": rate}))
         after = model.scorer.network.backbone.model.encoder.state_dict()
         assert 0.2 * rate < max((after[name] - before[name]).abs().max() for name in before) < 3 * rate  # 3 steps
@@ -125,7 +125,7 @@ def test_a_text_scores_the_same_in_any_batch(encoder):
     texts = [*TEXTS, "", "zzz", "\udc80 rain"]
     alone = np.concatenate([model.predict_proba([text]) for text in texts])
     np.testing.assert_allclose(model.predict_proba(texts), alone, atol=1e-6)
-    np.testing.assert_allclose(alone[3:5], model.frequencies.expand(2, -1))
+    np.testing.assert_allclose(alone[3:5], [model.ranker.frequencies] * 2)
     assert "[PAD]" not in model.vocabulary.split(TEXTS[2])[0]
     model = fit(["", "rain", " ", "goal"], ["a", "b", "a", "c"], encoder=encoder, batch_size=1, epochs=1)
     assert np.isfinite(model.predict_proba(TEXTS)).all()

@@ -3,37 +3,52 @@
 Stored models depend on these rules, so a change needs a new setting. csrc/cpu/scoring/words.h follows them too.
 """
 
-from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import count, islice
+from itertools import count, islice, repeat
 from typing import NamedTuple
 
 import numpy as np
 
+from tae_fast.classify.data.lists import Lists, offsets_of
 from tae_fast.classify.data.words import locate_words, split_words
 
 UNKNOWN = 1  # This row stands for every word that has none of its own. Row 0 is padding.
 FIRST_WORD = 2
 NGRAM_LENGTH = 4  # A character n-gram has this many characters.
 LONGEST_WORD = 40  # Only this many characters from the start of a word give n-grams.
-CACHED_WORDS = 1 << 18  # The cache of spellings is emptied when it reaches this size.
 
 
-def _ngrams(word: str) -> list[str]:
-    """A space marks each end of the word: "rain" has the n-grams " rai", "rain" and "ain "."""
-    marked = f" {word[:LONGEST_WORD]} "
-    return [marked[start : start + NGRAM_LENGTH] for start in range(len(marked) - NGRAM_LENGTH + 1)]
+def _number_ngrams(words: Sequence[str]) -> tuple[Lists, list[str]]:
+    """Each word's n-grams as numbers, and each number's n-gram.
+
+    A space marks each end of a word: "rain" has the n-grams " rai", "rain" and "ain ". A corpus has millions of
+    n-grams but far fewer distinct ones, so only those become Python strings.
+    """
+    cut = [word[:LONGEST_WORD] for word in words]
+    text, sizes = f" {'  '.join(cut)} ", np.fromiter(map(len, cut), int, len(cut)) + 2
+    counts = np.maximum(sizes - NGRAM_LENGTH + 1, 0)
+    offsets = offsets_of(counts)
+    starts = np.arange(offsets[-1]) + (sizes.cumsum() - sizes - offsets[:-1]).repeat(counts)
+    # An n-gram's key has its characters as digits, in the base of the text's own alphabet.
+    characters = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    digit_of = (np.bincount(characters) > 0).cumsum()
+    digits, keys = digit_of[characters], np.zeros(len(starts), np.int64)
+    for place in range(NGRAM_LENGTH):
+        keys = keys * (digit_of[-1] + 1) + digits[starts + place]
+    distinct, numbers = np.unique(keys, return_inverse=True)
+    examples = np.empty(len(distinct), np.int64)
+    examples[numbers] = starts
+    return Lists(numbers, offsets), [text[start : start + NGRAM_LENGTH] for start in examples.tolist()]
 
 
 def count_ngrams(word_counts: Mapping[str, int]) -> Counter[str]:
     """Numbers are left out. Two that share some digits have nothing in common, and every number would seem known."""
-    counts: dict[str, int] = {}
-    for word, times in word_counts.items():
-        for ngram in () if word.isdigit() else _ngrams(word):
-            counts[ngram] = counts.get(ngram, 0) + times
-    return Counter(counts)
+    words = [word for word in word_counts if not word.isdigit()]
+    numbered, ngrams = _number_ngrams(words)
+    times = np.repeat([word_counts[word] for word in words], numbered.lengths)
+    return Counter(dict(zip(ngrams, np.bincount(numbered.values, times).astype(int).tolist(), strict=True)))
 
 
 class Spellings(NamedTuple):
@@ -74,7 +89,6 @@ class Vocabulary:
         """
         self.words, self.ngrams, self.idf = list(words), list(ngrams), list(idf)
         self.rules, self.limit = rules, limit
-        self._cache: dict[str, bytes] = {}
 
     def __len__(self) -> int:
         return FIRST_WORD + len(self.words) + len(self.ngrams)
@@ -102,32 +116,19 @@ class Vocabulary:
         """Where each word that the model reads begins and ends in `text`."""
         return list(islice(locate_words(text, self.rules), self.limit))
 
-    def _spell(self, word: str) -> bytes:
-        """Packs into 32-bit integers the word's own row or UNKNOWN, its count of n-grams, and the rows of those."""
-        own, ngrams = self.tokens.get(word, UNKNOWN), _ngrams(word)
-        rows = list(filter(None, map(self._ngram_rows.get, ngrams)))
-        if own == UNKNOWN and 2 * len(rows) < len(ngrams):  # Any string of letters has a few known n-grams by chance.
-            rows = []
-        spelled = array("i", [own, len(ngrams), *rows]).tobytes()
-        if len(self._cache) >= CACHED_WORDS:
-            self._cache.clear()
-        if len(word) <= LONGEST_WORD:
-            self._cache[word] = spelled
-        return spelled
-
     def spell(self, words: Sequence[str]) -> Spellings:
         """A word's own row has the weight 1, and each n-gram's the inverse square root of their count."""
+        own = np.fromiter(map(self.tokens.get, words, repeat(UNKNOWN)), np.int64, len(words))
+        listed = own != UNKNOWN
         if not self.ngrams:
-            own = np.array([self.tokens.get(word, UNKNOWN) for word in words], np.int64)
-            return Spellings.of_rows(own, own != UNKNOWN)
-        cached = self._cache.get
-        packed = [cached(word) or self._spell(word) for word in words]
-        numbers = np.frombuffer(b"".join(packed), np.int32)
-        sizes = np.fromiter(map(len, packed), int, len(packed)) // numbers.itemsize
-        firsts = sizes.cumsum() - sizes
-        own, ngram_counts = numbers[firsts], numbers[firsts + 1]
-        weights = (np.maximum(ngram_counts, 1) ** -0.5).astype(np.float32).repeat(sizes)
-        weights[firsts], weights[firsts + 1] = own != UNKNOWN, 0  # A weight of 0 marks a number that is not a row.
-        used, lengths = weights > 0, sizes - 1 - (own == UNKNOWN)
-        starts = np.concatenate([[0], lengths.cumsum()])
-        return Spellings(starts, numbers[used].astype(np.int64), weights[used], lengths > 0, own != UNKNOWN, own)
+            return Spellings.of_rows(own, listed)
+        numbered, ngrams = _number_ngrams(words)
+        row_of_number = np.fromiter(map(self._ngram_rows.get, ngrams, repeat(UNKNOWN)), np.int64, len(ngrams))
+        every = Lists(row_of_number[numbered.values], numbered.offsets)
+        found = every.where(every.values != UNKNOWN)
+        # Any string of letters has a few known n-grams by chance, so an unlisted word needs half of its own.
+        found = found.where((listed | (2 * found.lengths >= every.lengths)).repeat(found.lengths))
+        weights = (np.maximum(every.lengths, 1) ** -0.5).astype(np.float32).repeat(found.lengths)
+        fronts, lengths = found.offsets[:-1][listed], found.lengths + listed
+        rows, weights = np.insert(found.values, fronts, own[listed]), np.insert(weights, fronts, 1)
+        return Spellings(offsets_of(lengths), rows, weights, lengths > 0, listed, own)

@@ -58,7 +58,7 @@ class NetworkScorer:
         return restoring.to_arrays(self.network.state_dict())
 
     def prepare(self) -> None:
-        self.vocabulary.spell(self.vocabulary.words)
+        self.vocabulary.spell([])  # This builds the vocabulary's tables.
 
     def read(self, texts: list[Words]) -> tuple[Documents, list[int]]:
         """The network's input, and each text's count of listed words."""

@@ -57,7 +57,7 @@ class PlainScorer:
         return dict(self.stored)
 
     def prepare(self) -> None:
-        self.vocabulary.spell(self.vocabulary.words)
+        self.vocabulary.spell([])  # This builds the vocabulary's tables.
         _ = self._wide_head
 
     def _word_vectors(self, spellings: Spellings) -> np.ndarray:
