@@ -18,8 +18,8 @@ from tae_fast.backends.addresses import dtype_codes
 from tae_fast.extension import load_extension
 from tae_fast.inputs import Inputs, accumulation_dtype
 
-MIN_INTEGER_ROWS = 96  # With fewer rows, rounding the weight takes about as long as the integers save.
-MIN_INTEGER_WIDTH = 32  # With narrower states or keys, rounding the rows takes as long as the integers save.
+MIN_INTEGER_ROWS = 128  # With fewer rows, rounding the weight takes about as long as the integers save.
+MIN_PRODUCTS_PER_NUMBER = 28  # Rounding pays if a row has this many products for each state and key entry.
 MAX_FLOAT_WIDTH = 1024  # Our float tiles are not known to beat MKL on wider states, except on Zen 5.
 MAX_FLOAT_COLUMNS_AMD = 256  # MKL is slow on AMD processors, so our float tiles beat it up to this attention size.
 MAX_FLOAT_COLUMNS = 64  # On other processors they beat it only while copying the states is much of its time.
@@ -87,7 +87,7 @@ def choose_route(inputs: Inputs, slots: int, cpu: Processor) -> Route:
     # With per-topic weights, keys in bfloat16 halve the memory traffic, and the large weight need not be converted.
     if dtype == torch.bfloat16 and (cpu.has_amx or (cpu.multiplies_bfloat16 and inputs.per_topic)):
         return Route.TORCH
-    repays_rounding = slots >= MIN_INTEGER_ROWS and min(width, columns) >= MIN_INTEGER_WIDTH
+    repays_rounding = slots >= MIN_INTEGER_ROWS and width * columns >= MIN_PRODUCTS_PER_NUMBER * (width + columns)
     if cpu.integers_are_faster and repays_rounding and _may_round(dtype):
         return Route.INTEGER_TILES
     if not cpu.has_vector_tiles:

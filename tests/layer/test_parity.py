@@ -18,7 +18,7 @@ from problems import (
     every_layout,
     make_problem,
 )
-from tae_fast.backends.cpu_products import MIN_INTEGER_WIDTH
+from tae_fast.backends.cpu_products import MIN_PRODUCTS_PER_NUMBER
 
 
 def _gradcheck(kernels, architecture, **options):
@@ -80,8 +80,8 @@ def _sizes(kernels):
     if kernels.name == "triton-gpu":
         return st.sampled_from([{"width": 21, "topics": 5, "attention_dim": 35}])
     topics = st.integers(1, 9 if kernels.simulated else 40)
-    if kernels.integers:  # A user gets the integer route only from this size on.
-        wide = st.integers(MIN_INTEGER_WIDTH, 70)
+    if kernels.integers:  # A user gets the integer route only from about this size on.
+        wide = st.integers(2 * MIN_PRODUCTS_PER_NUMBER, 90)
         return st.fixed_dictionaries({"width": wide, "topics": topics, "attention_dim": wide})
     return st.fixed_dictionaries({"width": st.integers(1, 40), "topics": topics, "attention_dim": st.integers(1, 70)})
 

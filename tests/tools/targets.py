@@ -61,7 +61,7 @@ def _use_integers(instruction_set, monkeypatch):
     cpu = cpu._replace(integers_are_faster=True, multiplies_bfloat16=False, has_amx=False)
     monkeypatch.setattr(cpu_products, "processor", lambda name: cpu)
     monkeypatch.setattr(cpu_products, "MIN_INTEGER_ROWS", 0)
-    monkeypatch.setattr(cpu_products, "MIN_INTEGER_WIDTH", 0)
+    monkeypatch.setattr(cpu_products, "MIN_PRODUCTS_PER_NUMBER", 0)
     set_cpu_precision(monkeypatch, "tf32")
 
 
