@@ -1,9 +1,9 @@
-"""A training run from start to finish: beginning or resuming, the epochs and their saves, and the finish."""
+"""A training run from start to finish: reading the documents, the epochs and their saves, and the finished model."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
@@ -13,130 +13,21 @@ import torch
 
 from tae_fast.classify import devices, loading
 from tae_fast.classify.classifier import Classifier
-from tae_fast.classify.data import vectors as vector_files
 from tae_fast.classify.data.corpus import Corpus, as_corpus
 from tae_fast.classify.data.layout import Layout
 from tae_fast.classify.data.names import LabelNames, read_names
-from tae_fast.classify.data.vocabulary import Vocabulary
-from tae_fast.classify.errors import InputError, Resumable, SettingError
+from tae_fast.classify.errors import Resumable, SettingError
 from tae_fast.classify.networks import restoring
-from tae_fast.classify.scoring.calibration import Calibration
 from tae_fast.classify.settings import checked
-from tae_fast.classify.storage import format as storage
-from tae_fast.classify.storage import reading, writing
-from tae_fast.classify.storage.migrations import Manifest
+from tae_fast.classify.storage import writing
 from tae_fast.classify.storage.writing import Writer
+from tae_fast.classify.training import jobs
 from tae_fast.classify.training.loop import Trainer
 from tae_fast.classify.training.progress import Say, to_standard_error
-from tae_fast.classify.training.splitting import split
-from tae_fast.classify.training.starting import start
 
 SAVING_RATE = 4e6  # bytes of weights for each second of training. An epoch that ends sooner after a save is not saved.
 FilePath = str | PathLike[str]
 Source = Callable[[Layout, Mapping[str, Any]], Corpus]  # reads documents, by a layout and the labels that are known
-
-
-@dataclass(frozen=True)
-class Job:
-    """What the user asks for."""
-
-    corpus: Corpus
-    validation: Corpus | None
-    settings: Mapping[str, Any]  # only those that were given
-    vectors: Path | None
-    label_names: dict[str, list[str]]
-    device: torch.device
-    backend: str
-    say: Say
-
-
-def _start(job: Job, writer: Writer | None) -> Trainer:
-    corpus, validation = job.corpus.without_blanks(), job.validation
-    corpus.require_contrast("the training set")
-    trainer = start(job.settings, corpus, validation, job.vectors, job.backend, job.device, job.label_names)
-    if writer:
-        vectors = job.vectors and str(job.vectors.absolute())
-        plan = {"settings": job.settings, "vectors": vectors, "validation": bool(validation)}
-        writer.begin(plan | {"label_names": bool(job.label_names)})
-    return trainer
-
-
-def _planned(job: Job, plan: Manifest, path: Path) -> Job:
-    """For a run that stopped in its first epoch. Nothing is learned yet, so an option may still change."""
-    for name, given in ("validation", job.validation), ("label_names", job.label_names):
-        if plan.get(name) and not given:
-            raise SettingError(f"cannot resume {path.parent}: it began with {{}}; give that again", name)
-    with reading.blaming(path):
-        settings = {**checked(plan.get("settings", {})), **job.settings}
-        vectors = job.vectors or (Path(plan["vectors"]) if plan.get("vectors") else None)
-    return replace(job, settings=settings, vectors=vectors)
-
-
-def _same_corpus(job: Job, stored: storage.Description, vocabulary: Vocabulary, refusal: str) -> Corpus:
-    """Refuses any change but in when to stop. An option that is left out keeps its stored value."""
-    settings, run = stored.settings, stored.run
-    for name, value in job.settings.items():
-        if name not in ("epochs", "patience") and value != getattr(settings, name):
-            raise SettingError(f"{refusal}: it was trained with {{}} {getattr(settings, name)}, not {value}", name)
-    if job.settings.get("epochs", len(run.history)) < len(run.history):
-        template = f"{refusal} to {{}} {job.settings['epochs']}: it has already had {len(run.history)}"
-        raise SettingError(template, "epochs")
-    if (job.validation and job.validation.digest()) != run.validation:
-        how = "without {}" if not run.validation else "with other {} documents" if job.validation else "with {}"
-        raise SettingError(f"{refusal}: it was trained {how}", "validation")
-    if job.label_names and job.label_names != stored.label_names:
-        how = "with other {}" if stored.label_names else "without {}"
-        raise SettingError(f"{refusal}: it was trained {how}", "label_names")
-    if job.vectors and not run.vectors:
-        raise SettingError(f"{refusal}: it was trained without {{}}", "vectors")
-    if job.vectors:
-        found = vector_files.read_vectors(job.vectors, vocabulary.tokens, settings.words)
-        if vector_files.digest(found) != run.vectors:
-            raise InputError(f"{refusal}: it was trained with other vectors than those in {job.vectors}")
-    for rows in filter(None, (job.corpus, job.corpus.unmerged)):  # older releases merged no rows, or kept blank ones
-        for corpus in rows.without_blanks(), rows:
-            if corpus.digest() == run.corpus:
-                return corpus
-    raise InputError(f"{refusal}: it was trained on other documents or labels")
-
-
-def _resume(job: Job, writer: Writer) -> Trainer:
-    refusal = f"cannot resume {writer.path}"
-    if (trace := writer.path / writing.FAILED).exists():
-        raise SettingError(
-            f"{refusal}: its last run failed, and the model there is an older run's; start again with {{}}, or delete "
-            f"{trace} to resume that model",
-            "overwrite",
-        )
-    if not (path := writing.latest(writer.path)):
-        job.say(f"{writer.path} holds no run to resume; starting one")
-        return _start(job, writer)
-    if writer.replacing:
-        job.say(f"the last run was to replace the model in {writer.path}; to resume that model instead, delete {path}")
-    manifest = reading.read_manifest(path)
-    if "plan" in manifest:
-        job.say("starting the first epoch again")
-        return _start(_planned(job, manifest["plan"], path), writer)
-    if not manifest.get("resume"):
-        raise InputError(f"{refusal}: it was saved from Python or made by --from, and has no optimizer's state")
-    if not (writer.path / str(manifest["resume"])).exists():
-        raise InputError(f"{refusal}: its file {manifest['resume']}, with the optimizer's state, is missing")
-    with reading.blaming(path):
-        stored, weights = reading.read_model(writer.path, manifest)
-        stored = stored._replace(name_index=None)  # The finish builds it again.
-        vocabulary, network = restoring.restore(stored, restoring.to_tensors(weights), job.backend)
-    if stored.settings.words == f"version-3-{job.settings.get('words')}":  # The run keeps its release's word rules.
-        job = replace(job, settings={**job.settings, "words": stored.settings.words})
-    corpus, settings = _same_corpus(job, stored, vocabulary, refusal), stored.settings
-    longer = job.settings.get("epochs", settings.epochs) != settings.epochs  # it is to have exactly so many
-    settings = replace(settings, **{"patience": 0 if longer else settings.patience, **job.settings})
-    description = stored._replace(settings=settings, calibration=Calibration())  # The finish calibrates again.
-    network.to(job.device)
-    with reading.blaming(path):
-        trainer = Trainer(description, vocabulary, network, corpus, split(corpus, job.validation, settings))
-        trainer.restore(restoring.to_tensors(reading.read_tensors(writer.path, manifest, "resume")))
-    job.say(f"resuming after epoch {len(stored.run.history)}")
-    return trainer
 
 
 def _announce(trainer: Trainer, say: Say) -> None:
@@ -190,15 +81,6 @@ def _silently(message: str) -> None:
     pass
 
 
-def _stored_labels(path: Path) -> tuple[list[str], str | None]:
-    """The labels of a folder's last run, if it has saved any, and their rule. Resuming reads the corpus by them."""
-    if not (latest := writing.latest(path)):
-        return [], None
-    with reading.blaming(latest):
-        manifest = {"labels": [], **reading.read_manifest(latest)}
-        return storage.distinct_strings(manifest, "labels"), manifest.get("label_rule")
-
-
 def train(
     documents: Source,
     layout: Layout,
@@ -225,7 +107,7 @@ def train(
         raise SettingError("{} cannot go with {}, whose file sets the width", "embedding_dim", "vectors")
     if validation and "validation_size" in settings:
         raise SettingError("{} cannot go with {}, since nothing is held out then", "validation_size", "validation")
-    known, rule = _stored_labels(path) if resume and path else ([], None)
+    known, rule = jobs.stored_labels(path) if resume and path else ([], None)
     corpus, checking = documents(replace(layout, stored_rule=rule), dict.fromkeys(known)), None
     labels = dict.fromkeys(known) | corpus.label_set()
     names = {} if label_names is None else dict(sorted(read_names(label_names, labels, layout).items()))
@@ -234,9 +116,11 @@ def train(
         checking = validation(replace(layout, stored_rule=corpus.rule), labels).without_blanks()
         checking.require_known(labels, "the validation set")
     say = to_standard_error if progress else None
-    job = Job(corpus, checking, settings, Path(vectors) if vectors else None, names, place, backend, say or _silently)
+    job = jobs.Job(
+        corpus, checking, settings, Path(vectors) if vectors else None, names, place, backend, say or _silently
+    )
     with writing.claim(path, resume or overwrite) if path else nullcontext() as writer, devices.repeatable(place):
-        trainer = _resume(job, writer) if resume and writer else _start(job, writer)
+        trainer = jobs.resume(job, writer) if resume and writer else jobs.begin(job, writer)
         try:
             if enlist:
                 job.say(f"{enlist(trainer)} ranks share each batch of {trainer.settings.batch_size}")
