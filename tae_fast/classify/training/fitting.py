@@ -25,12 +25,13 @@ from tae_fast.classify.training import jobs
 from tae_fast.classify.training.loop import Trainer
 from tae_fast.classify.training.progress import Say, to_standard_error
 
-SAVING_RATE = 4e6  # bytes of weights for each second of training. An epoch that ends sooner after a save is not saved.
+SAVING_RATE = 4e6  # Between two saves, a second of training must pass for every so many bytes of weights.
 FilePath = str | PathLike[str]
-Source = Callable[[Layout, Mapping[str, Any]], Corpus]  # reads documents, by a layout and the labels that are known
+Source = Callable[[Layout, Mapping[str, Any]], Corpus]  # It reads documents, given their layout and the known labels.
 
 
 def _announce(trainer: Trainer, say: Say) -> None:
+    """Tells the user what is about to be trained, and on what."""
     settings, run = trainer.settings, trainer.run
     with_vectors = f"{run.words_with_vectors:,} with vectors" if run.vectors else "vectors learned"
     words = f"{len(trainer.vocabulary.words):,} words ({with_vectors})"
@@ -49,15 +50,16 @@ def _announce(trainer: Trainer, say: Say) -> None:
 
 
 def _run(trainer: Trainer, writer: Writer | None, say: Say | None, backend: str) -> Classifier:
+    """Trains to the end, saving on the way if there is a `writer`."""
     run, tell = trainer.run, say or _silently
-    interval, saved = sum(weight.nbytes for weight in trainer.model.parameters()) / SAVING_RATE, -float("inf")
+    interval, last_save = sum(weight.nbytes for weight in trainer.model.parameters()) / SAVING_RATE, -float("inf")
     while not trainer.finished:
         epoch = trainer.epoch(say)
-        if writer and not trainer.finished and time.monotonic() - saved >= interval:
+        if writer and not trainer.finished and time.monotonic() - last_save >= interval:
             writer.add("weights", restoring.to_arrays(trainer.model.state_dict() | trainer.best))
             writer.add("resume", restoring.to_arrays(trainer.state()))
             writer.record(trainer.description)
-            saved = time.monotonic()
+            last_save = time.monotonic()
         tell(
             f"epoch {len(run.history)}/{trainer.settings.epochs}: loss {epoch['loss']:.5f}, "
             f"validation P@5 {100 * epoch['P@5']:.2f}, nDCG@5 {100 * epoch['nDCG@5']:.2f}"
@@ -97,7 +99,7 @@ def train(
     enlist: Callable[[Trainer], int] | None = None,
     **options: Any,
 ) -> Classifier:
-    """`fit`, on documents from any source. `enlist` is what `distributed.lead` gives."""
+    """`fit`, on documents from any source. Under torchrun, `enlist` comes from `distributed.lead`."""
     settings, place, path = checked(options), devices.choose(device, backend), Path(out) if out else None
     if resume and overwrite:
         raise SettingError("{} cannot go with {}", "resume", "overwrite")
@@ -108,23 +110,23 @@ def train(
     if validation and "validation_size" in settings:
         raise SettingError("{} cannot go with {}, since nothing is held out then", "validation_size", "validation")
     known, rule = jobs.stored_labels(path) if resume and path else ([], None)
-    corpus, checking = documents(replace(layout, stored_rule=rule), dict.fromkeys(known)), None
+    corpus, validating = documents(replace(layout, stored_rule=rule), dict.fromkeys(known)), None
     labels = dict.fromkeys(known) | corpus.label_set()
     names = {} if label_names is None else dict(sorted(read_names(label_names, labels, layout).items()))
     if validation:
         labels |= dict.fromkeys(names)
-        checking = validation(replace(layout, stored_rule=corpus.rule), labels).without_blanks()
-        checking.require_known(labels, "the validation set")
+        validating = validation(replace(layout, stored_rule=corpus.rule), labels).without_blanks()
+        validating.require_known(labels, "the validation set")
     say = to_standard_error if progress else None
     job = jobs.Job(
-        corpus, checking, settings, Path(vectors) if vectors else None, names, place, backend, say or _silently
+        corpus, validating, settings, Path(vectors) if vectors else None, names, place, backend, say or _silently
     )
     with writing.claim(path, resume or overwrite) if path else nullcontext() as writer, devices.repeatable(place):
         trainer = jobs.resume(job, writer) if resume and writer else jobs.begin(job, writer)
         try:
             if enlist:
                 job.say(f"{enlist(trainer)} ranks share each batch of {trainer.settings.batch_size}")
-            for remark in corpus.remarks("training") + (checking.remarks("validation") if checking else []):
+            for remark in corpus.remarks("training") + (validating.remarks("validation") if validating else []):
                 job.say(remark)
             _announce(trainer, job.say)
             return _run(trainer, writer, say, backend)

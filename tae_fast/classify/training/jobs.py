@@ -30,7 +30,7 @@ class Job:
 
     corpus: Corpus
     validation: Corpus | None
-    settings: Mapping[str, Any]  # only those that were given
+    settings: Mapping[str, Any]  # These are only the settings that the user gave.
     vectors: Path | None
     label_names: dict[str, list[str]]
     device: torch.device
@@ -39,6 +39,7 @@ class Job:
 
 
 def begin(job: Job, writer: Writer | None) -> Trainer:
+    """A new run. Its plan is saved at once, so that a bare resume can start it again."""
     corpus, validation = job.corpus.without_blanks(), job.validation
     corpus.require_contrast("the training set")
     trainer = start(job.settings, corpus, validation, job.vectors, job.backend, job.device, job.label_names)
@@ -50,7 +51,7 @@ def begin(job: Job, writer: Writer | None) -> Trainer:
 
 
 def _planned(job: Job, plan: Manifest, path: Path) -> Job:
-    """For a run that stopped in its first epoch. Nothing is learned yet, so an option may still change."""
+    """The job of a run that stopped in its first epoch. Nothing is learned yet, so an option may still change."""
     for name, given in ("validation", job.validation), ("label_names", job.label_names):
         if plan.get(name) and not given:
             raise SettingError(f"cannot resume {path.parent}: it began with {{}}; give that again", name)
@@ -60,8 +61,11 @@ def _planned(job: Job, plan: Manifest, path: Path) -> Job:
     return replace(job, settings=settings, vectors=vectors)
 
 
-def _same_corpus(job: Job, stored: storage.Description, vocabulary: Vocabulary, refusal: str) -> Corpus:
-    """Refuses any change but in when to stop. An option that is left out keeps its stored value."""
+def _corpus_of_same_run(job: Job, stored: storage.Description, vocabulary: Vocabulary, refusal: str) -> Corpus:
+    """Refuses a job that differs from the `stored` run in anything but when to stop. Errors begin with `refusal`.
+
+    Returns the job's documents in the form in which that run learned them.
+    """
     settings, run = stored.settings, stored.run
     for name, value in job.settings.items():
         if name not in ("epochs", "patience") and value != getattr(settings, name):
@@ -81,7 +85,7 @@ def _same_corpus(job: Job, stored: storage.Description, vocabulary: Vocabulary, 
         found = vector_files.read_vectors(job.vectors, vocabulary.tokens, settings.words)
         if vector_files.digest(found) != run.vectors:
             raise InputError(f"{refusal}: it was trained with other vectors than those in {job.vectors}")
-    for rows in filter(None, (job.corpus, job.corpus.unmerged)):  # older releases merged no rows, or kept blank ones
+    for rows in filter(None, (job.corpus, job.corpus.unmerged)):  # Older releases merged no rows, or kept blank ones.
         for corpus in rows.without_blanks(), rows:
             if corpus.digest() == run.corpus:
                 return corpus
@@ -89,6 +93,7 @@ def _same_corpus(job: Job, stored: storage.Description, vocabulary: Vocabulary, 
 
 
 def resume(job: Job, writer: Writer) -> Trainer:
+    """Goes on with the last run that began in the writer's folder, or begins one if there is none."""
     refusal = f"cannot resume {writer.path}"
     if (trace := writer.path / writing.FAILED).exists():
         raise SettingError(
@@ -115,8 +120,9 @@ def resume(job: Job, writer: Writer) -> Trainer:
         vocabulary, network = restoring.restore(stored, restoring.to_tensors(weights), job.backend)
     if stored.settings.words == f"version-3-{job.settings.get('words')}":  # The run keeps its release's word rules.
         job = replace(job, settings={**job.settings, "words": stored.settings.words})
-    corpus, settings = _same_corpus(job, stored, vocabulary, refusal), stored.settings
-    longer = job.settings.get("epochs", settings.epochs) != settings.epochs  # it is to have exactly so many
+    corpus, settings = _corpus_of_same_run(job, stored, vocabulary, refusal), stored.settings
+    # A run that is given a new number of epochs is to have exactly so many, and does not stop early.
+    longer = job.settings.get("epochs", settings.epochs) != settings.epochs
     settings = replace(settings, **{"patience": 0 if longer else settings.patience, **job.settings})
     description = stored._replace(settings=settings, calibration=Calibration())  # The finish calibrates again.
     network.to(job.device)
@@ -128,7 +134,7 @@ def resume(job: Job, writer: Writer) -> Trainer:
 
 
 def stored_labels(path: Path) -> tuple[list[str], str | None]:
-    """The labels of a folder's last run, if it has saved any, and their rule. Resuming reads the corpus by them."""
+    """The labels of a folder's last run, and the rule that split their cells. Resuming reads the corpus by them."""
     if not (latest := writing.latest(path)):
         return [], None
     with reading.blaming(latest):

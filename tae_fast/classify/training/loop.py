@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tae_fast.backends.cpu_products import allowing_tf32
 from tae_fast.classify import devices
 from tae_fast.classify.classifier import Classifier
 from tae_fast.classify.data.corpus import Corpus
@@ -162,7 +164,7 @@ class Trainer:
         if self.shortlists:
             targets = self.shortlists.draw(targets, generator)
         batch, scale = Batch.of(self.documents, mine), self.recipe.loss_scale(pairs)
-        with randomness.using(generator):
+        with randomness.using(generator), allowing_tf32() if self.recipe.allows_tf32 else nullcontext():
             loss, row_gradients = self.learner.backward(batch, targets, scale, self.gradient_floor)
         for optimizer in self.optimizers.each():
             optimizer.step(row_gradients)

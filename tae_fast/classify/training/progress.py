@@ -8,7 +8,7 @@ from typing import TypeVar
 
 Step = TypeVar("Step")
 Say = Callable[[str], None]
-INTERVAL = 30.0  # seconds between two lines
+INTERVAL = 30.0  # This many seconds pass between two lines of a log.
 
 
 def to_standard_error(message: str) -> None:
@@ -16,6 +16,7 @@ def to_standard_error(message: str) -> None:
 
 
 def shown(steps: Iterable[Step], title: str, total: int, say: Say | None) -> Iterator[Step]:
+    """Passes on the `total` steps, and shows how many are done. Without `say` it shows nothing."""
     if say and sys.stderr and sys.stderr.isatty():
         from tqdm import tqdm
 

@@ -45,6 +45,7 @@ class Recipe:
     """
 
     averages = False  # Whether the model is a moving average of the trained weights.
+    allows_tf32 = False  # Whether the layer's products on a CPU may round their factors to about 11 bits.
     vector_std = 0.1  # Learned word vectors start with this standard deviation.
 
     def before_reading(self, given: Settings) -> dict[str, Any]:
@@ -96,6 +97,7 @@ class Fast(Recipe):
     """The default recipe. docs/models.md gives the reason for each of its parts, and what each rule is worth."""
 
     averages = True
+    allows_tf32 = True
     vector_std = 0.03
     # The rates are multiples of the setting `learning_rate`.
     word_rate = 25

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,12 @@ def test_a_folder_that_was_made_from_another_model_predicts_but_does_not_resume(
         [prediction] = load(stored, "cpu").predict([text], 3)
         assert dict(zip(*prediction, strict=True)) == pytest.approx(expected, abs=1e-4)
     assert cli("train", STORED / "version-2-corpus.csv", "--out", stored, "--resume").refused("made by --from")
+
+
+def test_without_matplotlib_a_model_is_saved_without_its_plot(stored, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    load(stored).save(tmp_path / "copy")
+    assert load(tmp_path / "copy").labels == load(stored).labels and not (tmp_path / "copy" / writing.PLOT).exists()
 
 
 def test_version_1_gets_a_threshold_from_resuming_and_keeps_its_weights(stored, cli, no_plot, tmp_path):

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from classify.paths import REAL_DATA, TINY, contents
+from tae_fast.backends import cpu, cpu_products
 from tae_fast.classify import fit
 from tae_fast.classify.data.corpus import Corpus, read_corpus
 from tae_fast.classify.errors import InputError
@@ -55,7 +56,8 @@ def losses(options, data, backend, device, count):
         pytest.param("reuters21578", {"recipe": "paper"}, id="reuters", marks=pytest.mark.slow),
     ],
 )
-def test_the_first_losses_follow_the_reference_s(target, data, options):
+def test_the_first_losses_follow_the_reference_s(target, data, options, monkeypatch):
+    monkeypatch.setattr(recipes.Fast, "allows_tf32", False)  # The next test covers the rounded products.
     count = 50
     if target.simulated:
         count, options = 3, {**options, "batch_size": 3, "max_length": 64}
@@ -63,6 +65,23 @@ def test_the_first_losses_follow_the_reference_s(target, data, options):
     expected = losses(*run, "reference", target.device, count)
     assert_close(losses.__wrapped__(*run, target.backend, target.device, count), expected, rtol=1e-4, atol=0)
     assert target.simulated or expected[-10:].mean() < expected[:10].mean()
+
+
+def test_only_the_fast_recipe_multiplies_in_integers_and_its_losses_stay(monkeypatch):
+    if not cpu_products.processor(cpu.instruction_set()).integers_are_faster:
+        pytest.skip("this processor multiplies integers no faster than floats")
+    rows, project = [], cpu_products.TileProducts.project
+    monkeypatch.setattr(cpu_products.TileProducts, "project", lambda *arguments: rows.append(project(*arguments)))
+
+    def run(recipe):
+        rows.clear()
+        options = {"recipe": recipe, "embedding_dim": 32, "batch_size": 40}
+        return losses.__wrapped__(tuple(options.items()), "tiny", "native", "cpu", 20), sum(rows)
+
+    rounded, integer_rows = run("fast")
+    assert integer_rows > 0 == run("paper")[1] and torch.get_float32_matmul_precision() == "highest"
+    monkeypatch.setattr(recipes.Fast, "allows_tf32", False)
+    assert_close(rounded, run("fast")[0], rtol=2**-10, atol=0)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
