@@ -4,6 +4,8 @@ The division of the work depends only on the sizes, the offsets and the index, s
 kernel's signature gives the shapes of its buffers.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -129,7 +131,7 @@ def forward(inputs: Inputs, training: bool) -> tuple[Tensor, Saved]:
         attention = scores.new_empty(num_tokens, plan.num_topics)
         summary = scores.new_empty(num_documents, plan.gate_channels)
         output = values.new_empty(num_documents, plan.width)
-        pooling_arguments = layout_arguments(tokens) | {
+        pooling_arguments: dict[str, Any] = layout_arguments(tokens) | {
             "score_bias_ptr": inputs.score_bias,
             "gate_down_ptr": inputs.gate_down,
             "gate_up_ptr": inputs.gate_up,
