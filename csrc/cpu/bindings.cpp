@@ -15,6 +15,7 @@
 #include <sys/mman.h>
 #endif
 
+#include "../gil.h"
 #include "../named.h"
 #include "dispatch.h"
 #include "layout.h"
@@ -224,7 +225,7 @@ template <class Result, class... Structures>
 auto by_keyword(Result (Work::*method)(Structures...)) {
   return [method](Work& work, const py::kwargs& keywords) {
     const auto structures = parse<Structures...>(keywords);
-    const py::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     return (work.*method)(std::get<Structures>(structures)...);
   };
 }

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "../gil.h"
 #include "../named.h"
 #include "call.h"
 
@@ -37,7 +38,7 @@ void bind_field(py::class_<Call>& call, const char* name, Field Owner::*field) {
 PYBIND11_MODULE(_cuda, module) {
   using namespace tae;
   // A launch blocks while the stream's queue is full, so it must not hold the GIL.
-  const py::call_guard<py::gil_scoped_release> without_gil;
+  const py::call_guard<WithoutGil> without_gil;
   export_dtypes(module);
   module.def("probe", &probe, without_gil);
 

@@ -70,3 +70,19 @@ def test_a_server_may_fork(train, tmp_path, network, scorer):
     train(tmp_path / "model", "--model", network, "--epochs", 1)
     variables = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE", "CUDA_VISIBLE_DEVICES": ""}
     assert python("-c", FORKING, tmp_path / "model", TINY / "train_raw_texts.txt", **variables).strip() == scorer
+
+
+DAEMON = """import sys, threading, time
+from tae_fast.classify import load
+scorer, texts = load(sys.argv[1]).scorer, [["rain", "wind"] * 50] * 10
+def work():
+    while True:
+        scorer.top(texts, 1)
+threading.Thread(target=work, daemon=True).start()
+time.sleep(0.05)
+print("ended")
+"""
+
+
+def test_a_process_ends_well_while_a_daemon_thread_predicts():
+    assert python("-c", DAEMON, STORED / "version-3") == "ended\n"

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "../../gil.h"
 #include "../../named.h"
 #include "../dispatch.h"
 #include "kernels.h"
@@ -47,7 +48,7 @@ void dropout(const std::string& instruction_set, const py::kwargs& keywords) {
   Named named(keywords);
   Dropout call;
   FIELD(source), FIELD(target), FIELD(count), FIELD(rate), FIELD(seed), FIELD(threads), named.finish();
-  const py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   runnable[instruction_set].dropout(call);
 }
 
@@ -56,7 +57,7 @@ void update_rows(const std::string& instruction_set, const py::kwargs& keywords)
   struct : Terms, RowUpdate {} call;
   FIELD(rows), FIELD(sources), FIELD(weights), FIELD(count), FIELD(width), FIELD(matrix), FIELD(target);
   FIELD(squares), FIELD(rate), FIELD(epsilon), FIELD(threads), named.finish();
-  const py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   const std::vector<Term> terms = sorted_by_row(call);
   std::vector<Index> starts;
   for (Index i = 0; i <= call.count; ++i)

@@ -10,6 +10,7 @@
 #include <future>
 #include <optional>
 
+#include "../../gil.h"
 #include "../../named.h"
 #include "../dispatch.h"
 #include "evidence.h"
@@ -49,7 +50,7 @@ std::vector<Text> views_of(const py::list& texts) {
 // One thread's scratch.
 struct Workspace {
   Bag bag;
-  Buffer<float> pooling, features, bounds, reader, contributions;
+  Buffer<float> pooling, features, bounds, label_weights, contributions;
   Buffer<std::int8_t> codes;
   Buffer<FeatureScales> scales;
   TextTerms terms;
@@ -77,7 +78,7 @@ class BoostArrays {
 // Calls body(first, count, workspace) on each few texts, without Python's lock. No result depends on the thread.
 template <class Body>
 void for_texts(Index texts, Index threads, const Body& body) {
-  const py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   std::atomic<Index> next{0};
   const auto work = [&] {
     Workspace workspace;
@@ -119,8 +120,8 @@ class Model {
   // Writes what each token of the workspace's bag adds to the label's logit.
   void contribute(const Pooled& pooled, Index label, Workspace& workspace, float* contributions) const {
     const std::vector<Token>& tokens = workspace.bag.tokens;
-    float* reader = workspace.reader.reserve(padded(network.width));
-    kernels.contribute(network, tokens.data(), tokens.size(), pooled, label, reader, contributions);
+    float* label_weights = workspace.label_weights.reserve(padded(network.width));
+    kernels.contribute(network, tokens.data(), tokens.size(), pooled, label, label_weights, contributions);
   }
 
  public:
@@ -130,7 +131,7 @@ class Model {
         vocabulary(kernels, network, rules, words, ngrams),
         blocks(padded((network.labels + network.groups - 1) / network.groups) / widest * network.groups),
         feature_size(network.groups * padded(network.width)),
-        codes(blocks * code_words(network.width) * widest),
+        codes(blocks * packed_codes(network.width) * widest),
         scales(blocks) {
     kernels.round_head(network, rounded_head());
   }
@@ -170,7 +171,7 @@ class Model {
         encode(texts[first + i], workspace, features + i * feature_size);
         listed[first + i] = workspace.bag.listed;
       }
-      const Bounding call{count, features, workspace.codes.reserve(rows * 8 * code_words(network.width)),
+      const Bounding call{count, features, workspace.codes.reserve(rows * 8 * packed_codes(network.width)),
                           workspace.scales.reserve(rows), workspace.bounds.reserve(count * places)};
       kernels.bound_logits(network, rounded_head(), call);
       for (Index i = 0; i < count; ++i) {
@@ -307,7 +308,7 @@ PYBIND11_MODULE(_scoring, module) {
   module.def("instruction_sets", [] { return runnable.names(); });
   py::class_<Model>(module, "Model", py::module_local())
       .def(py::init(&make_model))
-      .def("prepare", &Model::prepare, py::call_guard<py::gil_scoped_release>())
+      .def("prepare", &Model::prepare, py::call_guard<WithoutGil>())
       .def("features", &Model::features)
       .def("top", &Model::top)
       .def("strongest", &Model::strongest)

@@ -30,7 +30,7 @@ inline void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] std
 #endif
 }
 
-// An array that starts on a cache line and is not initialised, so that a page which is never used costs nothing.
+// An array that starts on a cache line and is not initialised, so that its pages are committed only as they are used.
 template <class T>
 class Buffer {
   static constexpr std::align_val_t cache_line{64};

@@ -127,24 +127,24 @@ void pool(const Network& network, const Token* tokens, Index count, const Pooled
 // A logit is linear in the words' vectors once the gate and the scale are known. The normalisation's mean is taken from
 // the tokens by their shares, so that the contributions add up to the logit less the label's bias.
 void contribute(const Network& network, const Token* tokens, Index count, const Pooled& pooled, Index label,
-                float* reader, float* contributions) {
+                float* label_weights, float* contributions) {
   const Index width = network.width, group = label % network.groups;
   const Index stride = network.topic_head ? padded(network.topics) : 1;
   const float* shares = network.topic_head ? pooled.attention + group : pooled.shares;
   with_row(network.head, label, width, [&](const auto* row) {
-    for (Index i = 0; i < width; i += step) put(reader + i, load(row + i, width - i));
+    for (Index i = 0; i < width; i += step) put(label_weights + i, load(row + i, width - i));
   });
-  float scale = 1, usual = 0;
+  float scale = 1, mean_logit = 0;
   if (network.mean) {
     float total = 0;
     for (Index t = 0; t < count; ++t) total += shares[t * stride];
     scale = pooled.scales[group];
-    usual = dot(reader, network.mean + group * width, width) / max(total, 1e-30f);
+    mean_logit = dot(label_weights, network.mean + group * width, width) / max(total, 1e-30f);
   }
   if (!network.topic_head && network.feature_gate)
-    for (Index i = 0; i < width; ++i) reader[i] *= pooled.gate[i];
+    for (Index i = 0; i < width; ++i) label_weights[i] *= pooled.gate[i];
   for (Index t = 0; t < count; ++t)
-    contributions[t] = shares[t * stride] * (scale * dot(reader, tokens[t].state, width) - usual);
+    contributions[t] = shares[t * stride] * (scale * dot(label_weights, tokens[t].state, width) - mean_logit);
 }
 
 }  // namespace

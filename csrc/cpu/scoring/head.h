@@ -14,7 +14,7 @@ using Integers = Vec<std::int32_t>;
 using Shorts = Vec<std::int16_t>;
 
 constexpr float middle_code = 7.5f;
-constexpr float step_over_rms = 0.34f;  // This spacing of 16 levels loses the least of normally distributed numbers.
+constexpr float spacing_over_rms = 0.34f;  // This spacing of 16 levels loses the least of normally distributed numbers.
 constexpr float float_slack = 1e-4f;    // The bounds are widened by this share, which covers float32's own rounding.
 constexpr float tiny = 1e-12f;          // Smaller scales are taken as this, so that their squares do not underflow.
 
@@ -35,14 +35,14 @@ TAE_INLINE void put_bytes(void* target, Integers x) {
   std::memcpy(target, &bytes, step);
 }
 
-// Byte j of a label's word k holds the codes of features 8k + j, in its low half, and 8k + 4 + j, in its high half.
+// Byte j of a label's k-th uint32 holds the codes of features 8k + j, in its low half, and 8k + 4 + j, in its high half.
 template <class Stored>
 void round_row(const Stored* row, Index width, Index lane, std::uint32_t* codes, BlockScales& scales) {
   Floats squares{}, lost{}, place;
   for (Index i = 0; i < step; ++i) place[i] = i;
   for (Index i = 0; i < width; i += step) squares += load(row + i, width - i) * load(row + i, width - i);
   const float norm = max(__builtin_sqrtf(sum<float>(squares)), tiny);
-  const float spacing = step_over_rms * norm / __builtin_sqrtf(width), inverse = 1 / spacing;
+  const float spacing = spacing_over_rms * norm / __builtin_sqrtf(width), inverse = 1 / spacing;
   for (Index first = 0; first < width; first += widest) {
     std::uint8_t bytes[widest];
     for (Index i = first; i < first + widest; i += step) {
@@ -56,13 +56,13 @@ void round_row(const Stored* row, Index width, Index lane, std::uint32_t* codes,
     std::memcpy(words, bytes, widest);
     for (Index k = 0; k < widest / 8; ++k) codes[(first / 8 + k) * widest + lane] = words[2 * k] | words[2 * k + 1] << 4;
   }
-  scales.step[lane] = spacing;
+  scales.spacing[lane] = spacing;
   scales.error[lane] = __builtin_sqrtf(sum<float>(lost)) + float_slack * norm;
   scales.norm[lane] = norm;
 }
 
 void round_head(const Network& network, const RoundedHead& head) {
-  const Index block_words = code_words(network.width) * widest;
+  const Index block_words = packed_codes(network.width) * widest;
   for (Index block = 0; block < head.blocks; ++block) {
     std::uint32_t* codes = head.codes + block * block_words;
     BlockScales& scales = head.scales[block] = {};
@@ -83,7 +83,7 @@ FeatureScales round_features(const float* features, Index width, std::int8_t* co
   for (Index i = 0; i < width; i += step) largest = max(largest, abs<float>(get(features + i)));
   float spacing = tiny;
   for (Index i = 0; i < step; ++i) spacing = max(spacing, largest[i] / 127);
-  std::memset(codes, 0, 8 * code_words(width));
+  std::memset(codes, 0, 8 * packed_codes(width));
   for (Index i = 0; i < width; i += step) {
     const Integers code = nearest(get(features + i) * (1 / spacing), -127, 127);
     const Floats whole = __builtin_convertvector(code, Floats), error = get(features + i) - spacing * whole;
@@ -127,7 +127,7 @@ TAE_INLINE Floats multiply_codes(const std::uint32_t* codes, const std::int8_t* 
 }
 
 void bound_logits(const Network& network, const RoundedHead& head, const Bounding& call) {
-  const Index groups = network.groups, words = code_words(network.width);
+  const Index groups = network.groups, words = packed_codes(network.width);
   for (Index row = 0; row < call.texts * groups; ++row)
     call.scales[row] = round_features(call.features + row * padded(network.width), network.width, call.codes + row * 8 * words);
   for (Index block = 0, group = 0; block < head.blocks; ++block, group = group + 1 < groups ? group + 1 : 0) {
@@ -137,7 +137,7 @@ void bound_logits(const Network& network, const RoundedHead& head, const Boundin
       const FeatureScales& x = call.scales[row];
       for (Index lane = 0; lane < widest; lane += step) {
         const Floats product = multiply_codes(head.codes + block * words * widest + lane, call.codes + row * 8 * words, words);
-        const Floats estimate = get(labels.step + lane) * x.step * (product - middle_code * x.sum);
+        const Floats estimate = get(labels.spacing + lane) * x.spacing * (product - middle_code * x.sum);
         const Floats slack = get(labels.error + lane) * x.norm + get(labels.norm + lane) * x.error;
         put(call.bounds + (text * head.blocks + block) * widest + lane, estimate + slack + get(labels.bias + lane));
       }

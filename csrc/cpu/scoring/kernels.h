@@ -59,20 +59,20 @@ struct Pooled {
   float* scratch;    // [padded gate_dim]
 };
 
-// The weights of `widest` labels of one group are kept in 4 bits too, as a *block*: w is about step * (code - 7.5).
+// The weights of `widest` labels of one group are kept in 4 bits too, as a *block*: w is about spacing * (code - 7.5).
 struct BlockScales {
-  float step[widest];
+  float spacing[widest];
   float error[widest];  // the norm of what the rounding lost
   float norm[widest];
   float bias[widest];
 };
 
-// One 32-bit word holds eight codes of a label. A block has this many words for each of its labels.
-constexpr Index code_words(Index width) { return (width + 31) / 32 * 4; }
+// One uint32 packs eight codes of a label. A block has this many of them for each of its labels.
+constexpr Index packed_codes(Index width) { return (width + 31) / 32 * 4; }
 
 struct RoundedHead {
   Index blocks;
-  std::uint32_t* codes;  // [blocks, code_words, widest]
+  std::uint32_t* codes;  // [blocks, packed_codes, widest]
   BlockScales* scales;   // [blocks]
 };
 
@@ -86,9 +86,9 @@ constexpr Index place_of(std::uint32_t label, std::uint32_t groups) {
   return (label / groups / widest * groups + label % groups) * widest + label / groups % widest;
 }
 
-// One group's features in 8 bits: x is about step * code.
+// One group's features in 8 bits: x is about spacing * code.
 struct FeatureScales {
-  float step;
+  float spacing;
   float sum;    // of the codes
   float error;  // the norm of what the rounding lost
   float norm;   // of the rounded features
@@ -98,7 +98,7 @@ struct FeatureScales {
 struct Bounding {
   Index texts;
   const float* features;  // [texts, groups, padded D]
-  std::int8_t* codes;     // [texts, groups, 8 * code_words]
+  std::int8_t* codes;     // [texts, groups, 8 * packed_codes]
   FeatureScales* scales;  // [texts, groups]
   float* bounds;          // [texts, blocks, widest]: no logit exceeds its bound
 };
@@ -107,8 +107,8 @@ struct ScoringKernels {
   // `keys` is scratch for the padded number of rows of `key_weight`.
   void (*compute_state)(const Network&, const WeightedRow* rows, Index count, float* keys, float* state);
   void (*pool)(const Network&, const Token* tokens, Index count, const Pooled&);
-  // Writes what each token adds to one label's logit. `reader` is scratch for a padded D.
-  void (*contribute)(const Network&, const Token* tokens, Index count, const Pooled&, Index label, float* reader,
+  // Writes what each token adds to one label's logit. `label_weights` is scratch for a padded D.
+  void (*contribute)(const Network&, const Token* tokens, Index count, const Pooled&, Index label, float* label_weights,
                      float* contributions);
   float (*logit)(const Network&, const float* features, Index label);
   void (*round_head)(const Network&, const RoundedHead&);

@@ -84,24 +84,24 @@ class Names {
     return word.substr(0, end);
   }
 
-  void read(std::string_view text, TextTerms& read) const {
+  void read(std::string_view text, TextTerms& seen) const {
     const Index length = std::count(text.begin(), text.end(), separator) + 1;
     std::size_t size = 2;
     while (size < 2 * std::size_t(std::min(length, terms.size()))) size *= 2;
-    read.table.assign(size, {}), read.found.clear(), read.words.clear();
-    read.stems.reset(terms.size()), read.wholes.reset(terms.size());
+    seen.table.assign(size, {}), seen.found.clear(), seen.words.clear();
+    seen.stems.reset(terms.size()), seen.wholes.reset(terms.size());
     std::int32_t place = 0;
     for_terms(text, [&](Index stem, Index whole) {
-      read.words.emplace_back(stem, whole);
-      if (whole >= 0) read.wholes.add(whole);
+      seen.words.emplace_back(stem, whole);
+      if (whole >= 0) seen.wholes.add(whole);
       if (stem >= 0) {
-        TextTerms::Stem& entry = read.slot(stem);
-        if (!entry.count++) entry.term = stem, entry.first_place = place, read.found.push_back(&entry);
-        read.stems.add(stem);
+        TextTerms::Stem& entry = seen.slot(stem);
+        if (!entry.count++) entry.term = stem, entry.first_place = place, seen.found.push_back(&entry);
+        seen.stems.add(stem);
       }
       ++place;
     });
-    for (TextTerms::Stem* stem : read.found) {
+    for (TextTerms::Stem* stem : seen.found) {
       const float count = stem->count, log_count = std::log(count), log_place = std::log(1.0f + stem->first_place);
       const float density = count / (count + 0.5f + 1.5f * length / *index.mean_length);
       for (const int kind : {0, 1}) {
@@ -207,6 +207,7 @@ class Names {
       matches.push_back({index.columns[name], name, slope, worth_of(name, cover, whole_cover, text)});
     }
 
+    // Kind 0 is a label without documents. Its logit is the floor plus what its match is worth, if that is positive.
     std::size_t kept = 0;
     for (Match match : matches) {
       if (!index.kinds[match.name] && match.shift <= 0) continue;

@@ -8,7 +8,7 @@ namespace tae::TAE_INSTRUCTION_SET {
 namespace {
 
 using Floats = Vec<float>;
-constexpr Index step = lanes<float>;
+constexpr Index step = lanes<float>;  // A loop over floats advances by one vector.
 
 TAE_INLINE Floats get(const float* source) { return read<Floats>(source, step); }
 TAE_INLINE void put(float* target, Floats x) { write(target, x, step); }

@@ -30,7 +30,7 @@ struct WordRules {
 struct Bag {
   struct Word {
     Index first_place, count;
-    bool known;
+    bool known;  // The vocabulary has the word, or at least half of its n-grams.
   };
   std::vector<Word> words;
   std::vector<Token> tokens;  // one for each of `words`
@@ -38,8 +38,8 @@ struct Bag {
 
   Numbering numbering;
   std::vector<WeightedRow> rows;
-  std::string marked;
-  std::vector<std::size_t> starts;
+  std::string marked;               // A word between two spaces, from which its n-grams are cut.
+  std::vector<std::size_t> starts;  // The byte at which each character of `marked` starts, and its size.
   Buffer<float> keys;
   std::deque<Buffer<float>> uncached_states;
 };
@@ -79,6 +79,7 @@ class Vocabulary {
       const Index found = ngrams.find(ngram(i));
       if (found >= 0) bag.rows.push_back({first_word_row + words.size() + found, float(1 / std::sqrt(count))});
     }
+    // Any string has a few known n-grams by chance, so a word that is not in the vocabulary needs half of its own.
     if (row == unknown_row && 2 * Index(bag.rows.size()) < count) bag.rows.clear();
   }
 
@@ -105,6 +106,8 @@ class Vocabulary {
     return state;
   }
 
+  // The logarithm of a token's weight before any topic looks at it: its count, a damped count, or the learned prior
+  // over its count, its inverse document frequency, its first place and whether that is in the title.
   float score_bias(Index row, const Bag::Word& word) const {
     const float log_count = word.count > 1 ? std::log(float(word.count)) : 0;
     if (!rules.damp_repeats) return log_count;

@@ -46,7 +46,7 @@ class Pieces(Vocabulary):
         return self.tokenizer.post_process(encoded), count
 
     def split(self, text: str) -> tuple[list[str], int]:
-        """The pieces that are read, markers included, and the whole text's count. A text with no known piece is empty."""
+        """The pieces that are read, with the markers, and the whole text's count. With no known piece, it is empty."""
         encoded, count = self._encode(text)
         rows = encoded.ids
         return ([], 0) if self._special.issuperset(rows) else (list(map(self.tokenizer.id_to_token, rows)), count)

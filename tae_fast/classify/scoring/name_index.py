@@ -83,7 +83,9 @@ class NameIndex(NamedTuple):
         """Raises ValueError unless the arrays fit together, and fit a model with so many `labels`, of which the first
         are the network's `outputs`. The C++ module relies on that."""
         index = cls(**arrays)
-        terms = index.terms.tobytes().decode().count(SEPARATOR) + 1
+        spellings = index.terms.tobytes().decode().split(SEPARATOR)
+        if (terms := len(spellings)) != len(set(spellings)):
+            raise ValueError("the names' terms must differ from each other")
         names, words, postings = index.columns.size, index.stems.size, index.postings.size
         expected = {  # Each array's dtype, its shape, and its lowest and highest value.
             "terms": (np.uint8, (index.terms.size,), 0, 255),

@@ -145,11 +145,11 @@ class PlainScorer:
         network, found = self.network, []
         bags = Documents.bags(Texts.of(texts), self.vocabulary, self.settings)
         for text, labels in zip(self._each(bags), columns, strict=True):
-            readers, groups = network.head[labels].astype(np.float32), np.array(labels, int) % network.groups
-            shares, votes = text.shares[groups], text.scale[groups] * ((readers * text.gate) @ text.vectors.T)
+            label_weights, groups = network.head[labels].astype(np.float32), np.array(labels, int) % network.groups
+            shares, votes = text.shares[groups], text.scale[groups] * ((label_weights * text.gate) @ text.vectors.T)
             if network.mean is not None:
-                usual = (readers * network.mean[groups]).sum(1, keepdims=True)
-                votes -= usual / np.maximum(shares.sum(1, keepdims=True), 1e-30)
+                mean_logit = (label_weights * network.mean[groups]).sum(1, keepdims=True)
+                votes -= mean_logit / np.maximum(shares.sum(1, keepdims=True), 1e-30)
             found.append(Reasons(text.places, text.known, shares * votes, text.attention))
         return found
 

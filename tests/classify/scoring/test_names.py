@@ -204,3 +204,10 @@ def test_a_damaged_index_is_refused(model, tmp_path, no_plot, field):
         (tmp_path / "model.json").write_text(json.dumps(manifest | {"weights": path.name}))
         with pytest.raises(InputError, match="damaged"):
             load(tmp_path)
+
+
+def test_an_index_that_repeats_a_term_is_refused(model):
+    index = model.description.name_index
+    repeated = np.frombuffer("\x1f".join(["a"] * len(index.idf)).encode(), np.uint8)
+    with pytest.raises(ValueError, match="terms must differ"):
+        NameIndex.of(index._asdict() | {"terms": repeated}, len(model.scorer.bias), len(model.labels))
