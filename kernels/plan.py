@@ -8,6 +8,8 @@ The shape notes in this folder use these letters:
     B documents    T tokens, padding included    R rows of the values    D features of a row    N topics
     A attention size    K keys of a row    C channels of the gate    G units in the gate's bottleneck
 
+The weights have the paper's names: W3 is `key_weight`, w1 `score_weight`, W5 `gate_down` and W4 `gate_up`.
+
 PD, PN and PC are D, N and C padded to a power of two. BL, BN, BD, BA, BP, BR, BM and BK are the sides of the blocks
 that a program holds in registers, and `Plan` defines them.
 """

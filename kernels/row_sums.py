@@ -5,7 +5,8 @@ rows what the offsets are to documents, and a frequent row is cut into parts as 
 
 Only a row with more than S = `plan.part_size` uses has several parts, and needs a ticket and partial sums. Its uses
 then cross k >= 1 multiples of S, and make at most 2k parts. So it takes the ticket starts[r] // S, and the partial sums
-from twice that number on, and no other row takes the same.
+from twice that number on. The next such row starts at least k multiples of S later, so its partial sums start at least
+2k later, and the two do not overlap.
 """
 
 import triton.language as tl

@@ -153,7 +153,7 @@ def row_products(
 ) -> tl.tensor:
     """`left[left_rows] @ right[right_rows].T`, [BM, BM]. From the values and W3, it makes keys that stay in registers.
 
-    A row of the result lies in few threads, so a caller puts on the right the axis that it will sum over next.
+    Sums along a row of the result are cheap, so a caller puts on the right the axis that it will sum over next.
     """
     total = new_accumulator(left_ptr, plan.product_block, plan.product_block)
     features = tl.arange(0, plan.product_depth)

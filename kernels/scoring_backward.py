@@ -53,7 +53,8 @@ def _group_backward(
         1 - t^2 = 4 Q a b v^2        t - tanh(q) = (1 + tanh(q)) (a - b) v
 
     For dw it sums de (t - tanh(q)), and at the end adds tanh(q) times the sum of de. Each term has a division of its
-    own, which runs beside the term's six other instructions. Sharing divisions would only add to those.
+    own. A separate unit computes it, in parallel with the term's six other instructions, so sharing divisions among
+    terms would only add multiplications.
     """
     topics = first_topic + tl.arange(0, plan.group_topics)[None, :]
     grad_queries = new_accumulator(keys_ptr, plan.group_topics, plan.backward_columns)

@@ -6,7 +6,7 @@
 
 namespace tae::TAE_INSTRUCTION_SET {
 
-// A matrix whose rows are read where they lie: the states, the keys' gradient or the weight. T is the wide type.
+// A matrix whose rows are read where they lie: the states, the keys' gradient or the weight. T is the type of the sums.
 template <class T>
 struct Rows {
   const void* data;
@@ -116,7 +116,8 @@ void multiply_rows(RowBlock<T> block, const PackedFactor<T>& weight, bool add, P
 // A weight in integers, and each thread's room for a block of rows in integers.
 //
 // One large feature with small weights would take all of a row's bits. So the two factors are *balanced* first: the
-// weight's row k is divided by its norm, and the left factor's column k is multiplied by it.
+// right factor, which in the forward is the transposed weight, has its row k divided by that row's norm,
+// and the left factor's column k is multiplied by it.
 class IntegerProduct {
   static constexpr Index step_vectors = block_rows / lanes<float>;
 

@@ -50,7 +50,7 @@ struct PeakAndSquares {
   TAE_INLINE void add(Floats entry) { peak = max(peak, abs<float>(entry)), squares += entry * entry; }
 };
 
-// scan(scaled) goes through the lines once, and adds up each entry as scaled(entry, line) gives it. Where the squares
+// scan(f) goes through the lines once, and returns each line's peak and sum of squares of f(entry, line). Where the squares
 // would leave float32's range, a second scan divides each line by a power of two near its peak.
 template <class Scan>
 TAE_INLINE LineSizes measure_lines(const Scan& scan) {

@@ -18,7 +18,7 @@ inline bool exact_in_tf32(const float* numbers, Index count) {
 // The rounding error of the keys, which is known in advance from the steps.
 //
 // It is about the same in all of a row's keys, however small some of them are, whereas a float's error shrinks with the
-// number. That would show where most keys saturate the tanh, so that only the small ones have a gradient, and where a
+// number. That matters where most keys saturate the tanh, so that only the small ones have a gradient, and where a
 // key's terms cancel. So a row keeps its integer product only if the error is within one epsilon, both absolutely and
 // relative to its mean key. Rows that are infinite or NaN fail that test too.
 class KeyErrors {

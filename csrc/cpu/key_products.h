@@ -1,7 +1,8 @@
 // The key projection and its gradient for the states, each in floats or in 16-bit integers.
 //
 // A library's product needs its factors gathered and in one dtype, and then copies them again into a layout of its own.
-// These read the states where they lie.
+// These read the states where they lie. The *states* are the rows of the layer's input, and a *slot* numbers a row that a
+// real token uses.
 #pragma once
 
 #include "factors.h"
@@ -132,7 +133,8 @@ Index project(const Batch& batch, const Projection& call) {
   return 0;
 }
 
-// Nothing magnifies the error of the two gradients as tanh does that of the keys, so in them every row is rounded.
+// tanh magnifies an error in the keys, so the forward checks each row. Nothing magnifies a gradient's error, so here
+// every row is rounded.
 template <class T>
 void project_backward(const Batch& batch, const Projection& call, const StateGradients& to) {
   const int threads = threads_for(batch, call.end - call.begin);

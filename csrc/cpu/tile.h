@@ -7,7 +7,7 @@ namespace tae::TAE_INSTRUCTION_SET {
 
 constexpr Index line_bytes = 64;
 
-// Asks for `bytes` bytes to be brought into a cache. `level` is 3 for the first-level cache, and 2 for the second.
+// Asks for `bytes` bytes to be brought into a cache. As in __builtin_prefetch, a `level` of 3 means L1, and 2 means L2.
 template <int to_write = 0, int level = 3>
 TAE_INLINE void prefetch_bytes(const void* address, Index bytes) {
   TAE_UNROLL

@@ -52,7 +52,7 @@ struct Document {
 // The document that owns a slot. First slots rise strictly from 0, so it is the last whose first slot is not past it.
 __device__ __forceinline__ Document find_document(const Layout& layout, int64_t slot, int slot_size = kTileSize) {
   if (!layout.offsets) {
-    // A division of 32 bits is enough, because `launch` refuses a softmax with 2^31 slots or more.
+    // Slots fit in 32 bits, since `pool` launches a block for each, and `launch` refuses 2^31 blocks.
     const unsigned id = static_cast<unsigned>(slot) / static_cast<unsigned>(ceil_div(layout.padded_length, slot_size));
     return {layout, id, slot_size};
   }

@@ -16,7 +16,8 @@ namespace {
 constexpr int kPartSize = 512;
 
 // Only a document of several parts needs partial sums. It crosses k >= 1 multiples of kPartSize and has at most 2k
-// parts. So it can take the partial sums from 2 (begin / kPartSize) on, and no other document takes the same.
+// parts. So it can take the partial sums from 2 (begin / kPartSize) on. The next such document starts at least k
+// multiples later, so its partial sums start at least 2k later, and the two do not overlap.
 inline int64_t count_partials(const Layout& layout) {
   return layout.offsets || layout.padded_length > kPartSize ? layout.num_tokens / kPartSize * 2 : 0;
 }

@@ -10,13 +10,14 @@ from tae_fast.inputs import Inputs, accumulation_dtype
 from tae_fast.kernels.plan import TILES, Plan, Tiles, ceil_div, make_plan
 from tae_fast.tokens import Tokens
 
-# A thread can have no more. Without a stated limit, ptxas may spill a few so that one more program fits beside it.
+# This is the hardware's maximum for a thread. Without a stated limit, ptxas may spill a few registers so that one more
+# program fits on the multiprocessor.
 ALL_REGISTERS = 255
 REGISTERS_FOR_12_WARPS = 168  # With this limit a multiprocessor holds 12 warps, and with `ALL_REGISTERS` it holds 8.
 
 
 def scoring_registers(plan: Plan) -> int | None:
-    """The limit on each thread's registers in a kernel that scores. Fewer warps than usual each hold more of a tile."""
+    """The limit on each thread's registers in a kernel that scores. With fewer warps, each thread needs more."""
     return ALL_REGISTERS if plan.forward_warps < plan.warps else None
 
 
