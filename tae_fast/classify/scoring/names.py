@@ -24,6 +24,29 @@ class Matches(NamedTuple):
     features: np.ndarray  # [names, features]
 
 
+class _NameWords(NamedTuple):
+    """The words of some names, and which of them a text has."""
+
+    places: np.ndarray  # Each word's place in the index.
+    owners: np.ndarray  # Its name, counted among these names.
+    slots: np.ndarray  # The place of its stem among the text's, if it is present.
+    present: np.ndarray
+    shares: np.ndarray  # Its share of the name, or 0 if it is absent.
+    names: int
+
+    @classmethod
+    def of(cls, index: NameIndex, names: np.ndarray, stems: np.ndarray) -> "_NameWords":
+        """`stems` are the text's, in rising order."""
+        places, offsets = places_of(index.offsets, names)
+        slots, present = _look_up(stems, index.stems[places])
+        owners = np.arange(len(names)).repeat(np.diff(offsets))
+        return cls(places, owners, slots, present, index.shares[places] * present, len(names))
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """For each name, the sum of its words' `values`."""
+        return np.bincount(self.owners, values, self.names)
+
+
 class Matcher:
     """Matches in NumPy. Training fits weights to its features, and it predicts where the C++ module is not built."""
 
@@ -44,28 +67,27 @@ class Matcher:
         index, (stems, wholes) = self.index, map(self._numbered, terms_of(words))
         # The -1 that is appended keeps the arrays from being empty, and stays first.
         found, firsts, counts = np.unique(np.append(stems, -1), return_index=True, return_counts=True)
-        names = np.unique(index.postings[places_of(index.posting_offsets, found[1:])[0]])
+        wholes = np.sort(np.append(wholes, -1))
 
-        places, offsets = places_of(index.offsets, names)
-        owners = np.arange(len(names)).repeat(np.diff(offsets))
-        slots, present = _look_up(found, index.stems[places])
-        shares = index.shares[places] * present
+        # Only the names that are listed under one of the text's stems can reach their cover.
+        listed = np.sort(index.postings[places_of(index.posting_offsets, found[1:])[0]])
+        names = listed[np.diff(listed, prepend=-1) > 0]
+        tried = _NameWords.of(index, names, found)
+        names = names[tried.sums(tried.shares) >= index.min_covers[index.kinds[names]]]
 
-        def total(values: np.ndarray) -> np.ndarray:
-            return np.bincount(owners, values, len(names))
-
-        cover = total(shares)
-        whole_cover = total(shares * _look_up(np.unique(np.append(wholes, -1)), index.wholes[places])[1])
+        matched = _NameWords.of(index, names, found)
+        places, owners, slots, present, shares, _ = matched
+        cover, whole_cover = matched.sums(shares), matched.sums(shares * _look_up(wholes, index.wholes[places])[1])
         close = present[1:] & present[:-1] & (owners[1:] == owners[:-1]) & (abs(np.diff(firsts[slots])) <= CLOSE)
-        closeness = np.bincount(owners[1:], close, len(names)) / np.maximum(np.diff(offsets) - 1, 1)
+        neighbours = np.maximum(index.offsets[names + 1] - index.offsets[names] - 1, 1)
+        closeness = np.bincount(owners[1:], close, len(names)) / neighbours
         density = counts / (counts + 0.5 + 1.5 * len(words) / index.mean_length)
         of_terms = index.idf[found], index.name_idf[found], np.log(counts), density, np.log1p(firsts), firsts < TITLE
         of_names = np.ones(len(names)), cover, cover**2, whole_cover, closeness
-        features = np.stack([*of_names, *(total(shares * values[slots]) for values in of_terms)], 1)
+        features = np.stack([*of_names, *(matched.sums(shares * values[slots]) for values in of_terms)], 1)
 
-        matched = np.flatnonzero(cover >= index.min_covers[index.kinds[names]])
-        matched = matched[np.argsort(-(cover + whole_cover)[matched], kind="stable")]
-        best = matched[np.unique(index.columns[names[matched]], return_index=True)[1]]
+        columns = index.columns[names]
+        best = np.lexsort((-(cover + whole_cover), columns))[np.diff(columns, prepend=-1) > 0]
         return Matches(names[best], features[best])
 
     def boosts(self, texts: list[Words]) -> Boosts:
