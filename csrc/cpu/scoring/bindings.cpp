@@ -298,7 +298,9 @@ py::tuple boosts_of(const Names& names, const std::vector<std::string_view>& tex
 // Returns the number of each word's stem, and of each word's whole.
 py::tuple terms_of(const Names& names, std::string_view text) {
   std::vector<Index> stems, wholes;
-  names.for_terms(text, [&](Index stem, Index whole) { stems.push_back(stem), wholes.push_back(whole); });
+  TextTerms terms;
+  names.number_words(text, terms);
+  for (const auto& [stem, whole] : terms.words) stems.push_back(stem), wholes.push_back(whole);
   return py::make_tuple(stems, wholes);
 }
 

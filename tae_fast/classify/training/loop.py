@@ -273,8 +273,9 @@ class Trainer:
         self._fill_cache(say)
         network_alone = self.classifier()
         if self.learner.is_first:
-            name_index = self.name_index and fit_names(self.name_index, network_alone, self.split.unseen)
-            self.description = self.description._replace(name_index=name_index)
+            if self.name_index:
+                name_index = fit_names(self.name_index, network_alone, self.split.unseen, self.lone_labels)
+                self.description = self.description._replace(name_index=name_index)
             calibration = calibrate(self.classifier(), self.split.unseen, self.split.groups, self.lone_labels)
             self.description = self.description._replace(calibration=calibration)
         if self.learns_held_out:

@@ -14,6 +14,9 @@ from tae_fast.classify.storage.format import Description
 MIN_COVERS = 0.75, 0.4
 SHARE_STEP = 1 / 1024
 COMMON_IDF = 3.0  # A word that more than about one text in twenty has is worth less of a name.
+NEVER = 2.0  # No name reaches this cover.
+MIN_RECALL = 0.1  # With less, the check digit of a code that no text has would come to stand for the whole code.
+MIN_LIFT = 0.03  # Names are worth trying if a true label's is covered by this much more than in any other text.
 PRIOR_DOCUMENTS = 2  # A word's recall starts at the mean of all words, as if from so many documents.
 
 
@@ -51,9 +54,18 @@ def index_names(
     # A word deserves a large share of its name if it sets the name apart, and if texts use it where the label is true.
     # So "unspecified" counts for little, and so do the words of a language that the texts are not in.
     true_names, true_offsets = places_of(name_offsets, truth.values)
-    recall = _recall(stems[true_names], truth.owners.repeat(np.diff(true_offsets)), bags, len(terms))
-    worth = (name_idf * recall * np.minimum(idf, COMMON_IDF))[stems.values]
+    true_words, word_offsets = places_of(stems.offsets, true_names)
+    documents = truth.owners.repeat(np.diff(true_offsets)).repeat(np.diff(word_offsets))
+    true_stems = stems.values[true_words]
+    is_present = _have(bags, documents, true_stems)
+    worth = (
+        name_idf * np.maximum(_recall(true_stems, is_present, len(terms)), MIN_RECALL) * np.minimum(idf, COMMON_IDF)
+    )[stems.values]
     shares = np.rint(worth / np.bincount(stems.owners, worth)[stems.owners] / SHARE_STEP) * SHARE_STEP
+
+    # Where the labels are codes, this spares training the search for a gain on the validation documents.
+    lift = (shares[true_words] * (is_present - np.exp(-idf[true_stems]))).sum() / max(1, len(true_names))
+    min_covers = MIN_COVERS if lift >= MIN_LIFT else (MIN_COVERS[0], NEVER)
 
     # An unnamed label that only validation documents have is still the network's to learn.
     learned = (np.bincount(truth.values, minlength=len(labels)) > 0) | [label not in given for label in labels]
@@ -75,7 +87,7 @@ def index_names(
         floor=np.zeros(1, np.float32),
         mean_length=np.array([max(1, texts.tokens.lengths.mean())], np.float32),
     )
-    return with_min_covers(index, MIN_COVERS)
+    return with_min_covers(index, min_covers)
 
 
 def _idf(bags: Lists, terms: int) -> np.ndarray:
@@ -83,21 +95,24 @@ def _idf(bags: Lists, terms: int) -> np.ndarray:
     return np.log((len(bags) + 1) / (np.bincount(bags.values, minlength=terms) + 0.5))
 
 
-def _recall(names: Lists, documents: np.ndarray, bags: Lists, terms: int) -> np.ndarray:
-    """For each stem, how often a text has it, given that it is in a name of one of the text's labels.
+def _have(bags: Lists, documents: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """For each pair of a document and a term, whether the document's bag has the term."""
+    present, wanted = np.append(bags.owners << 32 | bags.values, np.iinfo(np.int64).max), documents << 32 | terms
+    return present[present.searchsorted(wanted)] == wanted
 
-    `names` holds the stems of each name of each true label, and `documents` says whose label that is.
+
+def _recall(stems: np.ndarray, is_present: np.ndarray, terms: int) -> np.ndarray:
+    """For each term, how often a text has it, given that it is in a name of one of the text's labels.
+
+    `stems` are those of the names of all texts' labels, and `is_present` says whether that text has each.
     """
-    present = np.append(bags.owners * terms + bags.values, np.iinfo(np.int64).max)
-    wanted = documents[names.owners] * terms + names.values
-    hits = np.bincount(names.values, present[present.searchsorted(wanted)] == wanted, terms)
-    tries = np.bincount(names.values, minlength=terms)
+    hits, tries = np.bincount(stems, is_present, terms), np.bincount(stems, minlength=terms)
     mean = ((hits / np.maximum(tries, 1)).sum() + 1) / (np.count_nonzero(tries) + 2)
     return (hits + PRIOR_DOCUMENTS * mean) / (tries + PRIOR_DOCUMENTS)
 
 
-def with_min_covers(index: NameIndex, min_covers: Sequence[float]) -> NameIndex:
-    """The index with postings that find every name whose cover reaches its kind's minimum.
+def with_min_covers(index: NameIndex, min_covers: Sequence[float]) -> NameIndex | None:
+    """The index with postings that find every name whose cover reaches its kind's minimum. None if no name can.
 
     A name is not listed under its lightest words, as far as those cannot reach the minimum together. They are the
     common ones, so this spares a text most of the names that it would otherwise try.
@@ -106,6 +121,8 @@ def with_min_covers(index: NameIndex, min_covers: Sequence[float]) -> NameIndex:
     order = np.lexsort((index.shares, owners))
     sums = offsets_of(index.shares[order].astype(float))
     listed = order[sums[1:] - sums[index.offsets[owners]] >= least[index.kinds[owners]]]
+    if not listed.size:
+        return None
     listed = listed[index.stems[listed].argsort(kind="stable")]
     posting_offsets = offsets_of(np.bincount(index.stems[listed], minlength=len(index.idf)))
     return index._replace(

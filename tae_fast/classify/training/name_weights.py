@@ -17,7 +17,7 @@ from tae_fast.classify.scoring.names import COVER, Matcher
 from tae_fast.classify.scoring.plain import highest
 from tae_fast.classify.scoring.ranker import Ranker
 from tae_fast.classify.scoring.scorer import Words
-from tae_fast.classify.training.name_indexing import with_min_covers
+from tae_fast.classify.training.name_indexing import NEVER, with_min_covers
 
 TEXTS_AT_ONCE = 256  # All their logits are held at once.
 DEPTH = 100  # The network's best labels for each text, matched or not, show what its logit is worth alone.
@@ -29,7 +29,6 @@ FLOOR = -9.0  # A label without documents scores 0 if its match has lower log-od
 # whole name, and one time in eight that it has only the stems.
 NAME_ONLY_PRIOR = {"constant": -6.0, "squared cover": 4.0, "whole cover": 2.5}
 BORROWED_HITS = 10  # See `_fit_name_only`.
-NEVER = 2.0  # No name reaches this cover.
 
 
 class Examples(NamedTuple):
@@ -41,9 +40,12 @@ class Examples(NamedTuple):
     hits: np.ndarray  # Whether the document has the label.
 
 
-def fit_names(index: NameIndex, classifier: Classifier, validation: Corpus) -> NameIndex | None:
-    """The index with its weights, or None if the names are of no use. `classifier` has the network and no index."""
-    examples = _examples(index, classifier.ranker, validation)
+def fit_names(index: NameIndex, classifier: Classifier, validation: Corpus, lone_labels: set[str]) -> NameIndex | None:
+    """The index with its weights, or None if the names are of no use. `classifier` has the network and no index.
+
+    The model has each of `lone_labels` only because one validation document has it, so that hit proves nothing.
+    """
+    examples = _examples(index, classifier.ranker, validation, lone_labels)
     learned = Examples(*(values[examples.kinds == 1] for values in examples))
     (slope, shift), weights, is_useful = _fit_learned(learned)
     name_only = _fit_name_only(examples, float(index.min_covers[0]))
@@ -54,16 +56,15 @@ def fit_names(index: NameIndex, classifier: Classifier, validation: Corpus) -> N
         damping=np.array([max(weights[-1] / slope, MIN_DAMPING)], np.float32),
         floor=np.array([(FLOOR - shift) / slope], np.float32),
     )
-    if not is_useful:
-        index = with_min_covers(index, (index.min_covers[0], NEVER))
-    return index if index.postings.size else None
+    return index if is_useful else with_min_covers(index, (index.min_covers[0], NEVER))
 
 
-def _examples(index: NameIndex, ranker: Ranker, validation: Corpus) -> Examples:
+def _examples(index: NameIndex, ranker: Ranker, validation: Corpus, lone_labels: set[str]) -> Examples:
     """Each document with the labels whose names it matches, and with the network's best labels."""
     matcher, kinds = Matcher(index), np.ones(len(ranker.labels), np.int32)
     kinds[index.columns] = index.kinds
     truth, _ = Lists.number(validation.labels, ranker.labels)
+    is_lone = np.array([label in lone_labels for label in ranker.labels])
     found = [Examples(np.empty((0, len(FEATURES))), np.empty(0), np.empty(0), np.empty(0, bool))]
     for document, (words, logits, best) in enumerate(_network_answers(ranker, validation.texts)):
         names, features = matcher.matches(words)
@@ -71,7 +72,8 @@ def _examples(index: NameIndex, ranker: Ranker, validation: Corpus) -> Examples:
         columns = np.concatenate([index.columns[names], unmatched])
         features = np.concatenate([features, np.zeros((len(unmatched), len(FEATURES)))], dtype=np.float32)
         hits = (columns[:, None] == truth.values[truth.offsets[document] : truth.offsets[document + 1]]).any(1)
-        found.append(Examples(features, logits.take(columns, mode="clip"), kinds[columns], hits))
+        pairs = features, logits.take(columns, mode="clip"), kinds[columns], hits
+        found.append(Examples(*(values[~(hits & is_lone[columns])] for values in pairs)))
     return Examples(*map(np.concatenate, zip(*found, strict=True)))
 
 

@@ -69,6 +69,13 @@ def test_a_label_is_its_own_name():
     assert fit(TEXTS[:300], labels[:300], recipe="paper", **SMALL).description.name_index is None
 
 
+def test_codes_that_share_a_check_digit_are_not_even_tried(monkeypatch):
+    monkeypatch.setattr("tae_fast.classify.training.loop.fit_names", None)
+    texts = [f"{text} {number % 10}" for number, text in enumerate(TEXTS)]
+    labels = [[f"gnd:40{label[2:]}-{label[-1]}" for label in each] for each in LABELS]
+    assert fit(texts, labels, **SMALL).description.name_index is None
+
+
 def test_useless_names_change_nothing():
     trained = sorted({label for each in TRAINING[1] for label in each})
     rng, words = random.Random(1), [text.split()[0] for text in TEXTS]
