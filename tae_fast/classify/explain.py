@@ -163,7 +163,8 @@ def explanation(classifier: "Classifier", text: str) -> Section:
     reading = classifier.reading(text, list(scores))
     if not any(start < end for start, end in reading.spans):
         raise InputError("the text holds no word")
-    labels, linked = [], set()
+    labels: list[str] = []
+    linked: set[int] = set()  # The characters at which the listed words start.
     words_for, words_against = strongest(text, reading), strongest(text, reading, -1)
     for view, (label, pros, cons) in enumerate(zip(scores, words_for, words_against, strict=True)):
         if pros:  # Beside a strong word for a label, faint ones against it are noise.
