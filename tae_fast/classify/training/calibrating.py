@@ -61,7 +61,8 @@ def calibrate(classifier: Classifier, unseen: Corpus, groups: np.ndarray, lone_l
         curve = fit(torch.from_numpy(logits[trust == 1]), torch.from_numpy(hits[trust == 1]))
     calibrated = replace(classifier, description=classifier.description._replace(calibration=Calibration(curve)))
     scores, columns = top_scores(calibrated, texts, depth)
-    return tune(curve, *without_lone_hits(scores, columns, 0), sum(map(len, truth)), groups)
+    unlisted = float(scores[:, -1].max()) if depth < len(classifier.ranker.labels) else 0.0
+    return tune(curve, *without_lone_hits(scores, columns, 0), sum(map(len, truth)), groups, unlisted)
 
 
 @contextmanager

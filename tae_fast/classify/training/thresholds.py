@@ -4,7 +4,6 @@ All labels of all documents are put in one ranking by their scores. A threshold 
 gives the labels above it.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -69,17 +68,23 @@ def _supported_precisions(bounds: np.ndarray, given: np.ndarray, true: int) -> n
 
 
 def tune(
-    curve: Curve, scores: np.ndarray, hits: np.ndarray, true: int, groups: Sequence[int] | np.ndarray | None = None
+    curve: Curve,
+    scores: np.ndarray,
+    hits: np.ndarray,
+    true: int,
+    groups: np.ndarray | None = None,
+    unlisted: float = 0.0,
 ) -> Calibration:
     """The calibration with this `curve`, and the thresholds that the validation documents support.
 
     `scores` are each document's highest, and `hits` says which belong to true labels. Both are [documents, k]. `true`
     counts the true labels of all documents. `groups` has a number for each document, which copies of a text share.
+    No label beyond a document's k scores more than `unlisted`.
     """
     order = np.argsort(-scores, axis=None, kind="stable")
     documents = order // scores.shape[1]
     if groups is not None:
-        documents = np.asarray(groups)[documents]
+        documents = groups[documents]
     scores, hits = scores.ravel()[order].astype(float), hits.ravel()[order]
     following = np.append(scores[1:], 0)
     cuts = np.flatnonzero(scores > following)  # No threshold can part equal scores.
@@ -90,6 +95,7 @@ def tune(
     f1 = 2 * right / (given + true)
 
     supported = _supported_precisions(precision_bounds(hits, documents)[cuts], given, true)
+    supported[thresholds < unlisted] = -1  # These cuts would also give labels that nobody has counted.
     # Of the cuts down to the lowest that passes, the best is the last that is worth the wrong labels that it adds.
     worth = np.where(right > 0, right - given / MAX_LABELS_PER_HIT, -np.inf)
     precisions: dict[float, float] = {}  # For each threshold, the highest precision that chooses it.
@@ -97,4 +103,4 @@ def tune(
         if len(passing := np.flatnonzero(supported >= percent / 100)):
             precisions[float(thresholds[worth[: passing[-1] + 1].argmax()])] = percent / 100
     pairs = tuple((precision, threshold) for threshold, precision in precisions.items())
-    return Calibration(curve, float(thresholds[f1.argmax()]), pairs)
+    return Calibration(curve, float(thresholds[f1.argmax()]), pairs or NO_EVIDENCE.precisions)

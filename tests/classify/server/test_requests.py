@@ -25,7 +25,8 @@ TEXTS = ["Fog and rain delayed our flight", "", 'A late "goal", café 東京 �
         ({"top_k": 2, "evidence": True}, ["--top-k", 2, "--evidence"]),
         ({"threshold": "auto"}, ["--threshold", "auto"]),
         ({"threshold": 1}, ["--threshold", 1]),
-        ({"threshold": "precision=0.05", "top_k": 2**40}, ["--threshold", "precision=0.05"]),
+        ({"threshold": "precision=0", "top_k": 3}, ["--threshold", "precision=0", "--top-k", 3]),
+        ({"threshold": 0.2, "top_k": 2**40}, ["--threshold", 0.2]),
     ],
 )
 def test_each_answer_is_what_predict_writes(server, folder, cli, tmp_path, options, flags):

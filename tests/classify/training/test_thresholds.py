@@ -75,6 +75,12 @@ def test_no_threshold_gives_labels_that_gain_next_to_nothing(threshold, strays):
     assert 0.1 < tuned(scores, hits).resolve(threshold) < 0.9
 
 
+def test_no_precision_reaches_below_the_labels_that_were_counted():
+    scores = np.tile([0.9, 0.5, 0.2], (100, 1))
+    documents = Calibration.curve, scores, np.ones(scores.shape, bool), 300
+    assert tune(*documents).resolve("precision=0.8") < 0.2 < tune(*documents, unlisted=0.2).resolve("precision=0.8")
+
+
 @pytest.mark.parametrize("right", [False, True])
 @pytest.mark.filterwarnings("error")
 def test_a_refusal_says_what_is_supported_and_what_to_do(right):
