@@ -75,7 +75,7 @@ def test_only_the_fast_recipe_multiplies_in_integers_and_its_losses_stay(monkeyp
 
     def run(recipe):
         rows.clear()
-        options = {"recipe": recipe, "embedding_dim": 32, "batch_size": 40}
+        options = {"recipe": recipe, "batch_size": 40}
         return losses.__wrapped__(tuple(options.items()), "tiny", "native", "cpu", 20), sum(rows)
 
     rounded, integer_rows = run("fast")
