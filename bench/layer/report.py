@@ -19,7 +19,11 @@ Info = dict[str, Any]  # A benchmark's `extra_info`, as bench/timing.py fills it
 Results = dict[str, Info]  # The key is the benchmark's name, such as "test_shared[step]".
 MODES = {"forward": "forward", "step": "training step"}
 PEERS = "broadcast", "loop", "torch.compile", "compiled loop"  # Every plain PyTorch contender's name starts so.
-TITLES = {"native": "TAE", "native, TF32": "TAE, TF32", "native, torch's product": "TAE, torch's product"}
+
+
+def title_of(contender: str) -> str:
+    """The benchmarks name the layer by its backend, and the page by its class."""
+    return re.sub("^(native|ours)", "TAE", contender)
 
 
 def table(head: list[str], rows: list[list[str]]) -> str:
@@ -53,7 +57,7 @@ def contest(infos: list[Info]) -> str:
     """A row for each contender, with its time in both modes, and a training step's memory where that was measured."""
     peaks = infos[-1].get("peak_bytes")
     rows = [
-        [TITLES.get(name, name), *(f"{milliseconds(info, name)}, {ratio(info, name)}" for info in infos)]
+        [title_of(name), *(f"{milliseconds(info, name)}, {ratio(info, name)}" for info in infos)]
         + ([megabytes(peaks[name])] if peaks else [])
         for name in infos[-1]["seconds"]
     ]
@@ -122,7 +126,7 @@ def sizes(results: Results) -> str:
         for case in cases(results, "test_sizes")
         for title, info in zip(MODES.values(), both_modes(results, "test_sizes", case), strict=True)
     ]
-    return table(["", "nn.Linear", *(TITLES.get(name, name) for name in names)], rows)
+    return table(["", "nn.Linear", *(title_of(name) for name in names)], rows)
 
 
 def layouts(results: Results) -> str:
@@ -173,7 +177,7 @@ def plot(results: Results, hardware: str, path: Path) -> None:
     for row, (heading, (test, first)) in zip(grid, rows.items(), strict=True):
         forward, step = both_modes(results, test)
         names = first + [name for name in ("torch.compile", "loop", "broadcast") if name in step["seconds"]]
-        labels = [TITLES.get(name, name).replace("TF32", "TF32 allowed") for name in names]
+        labels = [title_of(name).replace("TF32", "TF32 allowed") for name in names]
         colors = ["#969696" if name.startswith(PEERS) else "#08519c" for name in names]
         panels = {
             "forward, ms": [1e3 * forward["seconds"][name] for name in names],
