@@ -140,9 +140,9 @@ class _SampledLoss(torch.autograd.Function):
     ) -> Tensor:
         count, groups, _ = features.shape
         true_places = np.sort((targets.labels * count + targets.documents).numpy())
-        listed, log_weights = targets.shortlist or (None, None)
+        listed = targets.shortlist.labels if targets.shortlist else None
         if targets.shortlist:  # A label that counts w times has w times the chance, which adding ln w nearly gives.
-            bias = bias[listed] + log_weights
+            bias = bias[listed] + targets.shortlist.log_weights
         places, logits = _sample_pairs(features, weight, bias, listed, true_places, floor)
         labels, documents = map(torch.from_numpy, np.divmod(places, count))
         true = torch.from_numpy(places.searchsorted(true_places))

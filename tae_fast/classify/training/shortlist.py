@@ -2,8 +2,8 @@
 
 The list has the batch's true labels, and a random sample of the others, in which frequent labels, the usual wrong
 answers, come more often. A label that was drawn with chance q counts 1 / q times. So at any weights, the step's
-expected gradient is that of all labels. Shifting the logits by -ln q instead would have the same optimum, but training
-stops long before that, with the rare labels still too low.
+expected gradient is that of all labels. Shifting the logits by -ln q instead would have the same optimum, but other
+gradients on the way there, and training stops long before it.
 """
 
 import numpy as np
