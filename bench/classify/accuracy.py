@@ -58,7 +58,7 @@ def contenders(experiment, options, labels):
             "mean pooling": (runs.mean_pooling, options),
             "one topic": changed(topics=1),
             "summed head, 30": changed(head="summed", topics=30),
-            **{name: job for name, job in heads.items() if job[1]["topics"] > 8},
+            "topic head, the default": changed(),
         },
         "heads": {"one topic": changed(topics=1), **heads, "each label": changed(head="topic", topics=labels)},
         "shortlist": {f"shortlist: {size or 'all'}": changed(shortlist=size) for size in (0, 4096, 1024, 256)},

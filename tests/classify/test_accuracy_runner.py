@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 from runpy import run_path
 
@@ -18,7 +19,7 @@ def runner(monkeypatch, tmp_path, capsys):
     def run(*arguments):
         main([str(TINY), "--record", "record", "--seeds", "1", *arguments])
         rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
-        return {row[0][2:]: float(row[1]) for row in rows if row[0] not in ("| ", "| ---")}
+        return {row[0][2:]: float(row[1].rstrip(" |")) for row in rows if row[0] not in ("| ", "| ---")}
 
     return run
 
@@ -34,6 +35,14 @@ def test_controls_and_the_paper_s_experiments_run_and_are_recorded(runner, tmp_p
     record = (tmp_path / "record").read_text()
     assert runner(*experiments, *only, "--set", "epochs=5", "embedding-dim=32") == scores
     assert (tmp_path / "record").read_text() == record
+
+
+def test_names_are_measured_beside_their_controls(runner, tmp_path):
+    small = "--set", "epochs=3", "embedding-dim=16"
+    assert len(runner("--experiment", "names", "name-only", "--only", "ours", "kept", *small)) == 4
+    results = [json.loads(line)[1] for line in (tmp_path / "record").read_text().splitlines()]
+    assert results[0]["history"] == results[1]["history"]
+    assert results[2]["found by name"] in (0, None)
 
 
 @pytest.mark.slow

@@ -273,3 +273,11 @@ def test_no_kernel_is_fetched_from_the_hub(encoder, tmp_path, no_plot, monkeypat
     assert not calls
     transformers.AutoModel.from_pretrained(encoder, use_kernels=True)
     assert calls, "that is the function which would fetch them"
+
+
+def test_names_are_matched_by_an_encoders_pieces(encoder):
+    model = quickly(encoder, label_names={"weather": "Weather", "seaside": "Coast"})
+    named, other = model.predict_proba(["the COAST", "a goal"])[:, model.columns["seaside"]]
+    assert named > 0 == other
+    [answer] = model.predict(["the COAST"], len(model.labels), evidence=True)
+    assert [word["text"] for word in answer.evidence[answer.labels.index("seaside")]] == ["COAST"]

@@ -56,7 +56,7 @@ def terms_of(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 class NameIndex(NamedTuple):
-    """N names, with W words in all, over T terms. A label's names are neighbours, and the labels rise.
+    """N names, with W words in all, over T terms. The names are in the order of their labels' columns.
 
     A name is of *kind* 1 if the network has learned its label from documents, and otherwise of kind 0.
     """

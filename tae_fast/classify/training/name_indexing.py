@@ -12,11 +12,11 @@ from tae_fast.classify.storage.format import Description
 
 # By kind, the share of a name that a text must have. A partial match can confirm the network, but proves little alone.
 MIN_COVERS = 0.75, 0.4
-SHARE_STEP = 1 / 1024
+SHARE_STEP = 1 / 1024  # Multiples of this sum exactly, so C++ and NumPy agree on whether a name matches.
 COMMON_IDF = 3.0  # A word that more than about one text in twenty has is worth less of a name.
 NEVER = 2.0  # No name reaches this cover.
 MIN_RECALL = 0.1  # With less, the check digit of a code that no text has would come to stand for the whole code.
-MIN_LIFT = 0.03  # Names are worth trying if a true label's is covered by this much more than in any other text.
+MIN_LIFT = 0.03  # Names are worth trying if a text covers those of its labels by this much more than chance would.
 PRIOR_DOCUMENTS = 2  # A word's recall starts at the mean of all words, as if from so many documents.
 
 
@@ -51,20 +51,18 @@ def index_names(
     bags = Lists(in_texts, words.offsets).where(in_texts >= 0).distinct()[0]
     idf, name_idf = _idf(bags, len(terms)), _idf(stems.distinct()[0], len(terms))
 
+    true_words, is_present = _words_of_true_names(stems, name_offsets, truth, bags)
+    true_stems = stems.values[true_words]
+
     # A word deserves a large share of its name if it sets the name apart, and if texts use it where the label is true.
     # So "unspecified" counts for little, and so do the words of a language that the texts are not in.
-    true_names, true_offsets = places_of(name_offsets, truth.values)
-    true_words, word_offsets = places_of(stems.offsets, true_names)
-    documents = truth.owners.repeat(np.diff(true_offsets)).repeat(np.diff(word_offsets))
-    true_stems = stems.values[true_words]
-    is_present = _have(bags, documents, true_stems)
-    worth = (
-        name_idf * np.maximum(_recall(true_stems, is_present, len(terms)), MIN_RECALL) * np.minimum(idf, COMMON_IDF)
-    )[stems.values]
+    recall = np.maximum(_recall(true_stems, is_present, len(terms)), MIN_RECALL)
+    worth = (name_idf * recall * np.minimum(idf, COMMON_IDF))[stems.values]
     shares = np.rint(worth / np.bincount(stems.owners, worth)[stems.owners] / SHARE_STEP) * SHARE_STEP
 
-    # Where the labels are codes, this spares training the search for a gain on the validation documents.
-    lift = (shares[true_words] * (is_present - np.exp(-idf[true_stems]))).sum() / max(1, len(true_names))
+    # Where the labels are codes, the lift shows it at once, and spares training a search on the validation documents.
+    true_shares, by_chance = shares[true_words], np.exp(-idf[true_stems])
+    lift = true_shares @ (is_present - by_chance) / max(1, true_shares.sum())
     min_covers = MIN_COVERS if lift >= MIN_LIFT else (MIN_COVERS[0], NEVER)
 
     # An unnamed label that only validation documents have is still the network's to learn.
@@ -95,10 +93,19 @@ def _idf(bags: Lists, terms: int) -> np.ndarray:
     return np.log((len(bags) + 1) / (np.bincount(bags.values, minlength=terms) + 0.5))
 
 
-def _have(bags: Lists, documents: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    """For each pair of a document and a term, whether the document's bag has the term."""
-    present, wanted = np.append(bags.owners << 32 | bags.values, np.iinfo(np.int64).max), documents << 32 | terms
-    return present[present.searchsorted(wanted)] == wanted
+def _words_of_true_names(
+    stems: Lists, name_offsets: np.ndarray, truth: Lists, bags: Lists
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each word of each name of each document's labels: its place in `stems`, and whether the document has it.
+
+    `name_offsets` says where each label's names begin, and `bags` holds each document's distinct stems, rising.
+    """
+    names, by_label = places_of(name_offsets, truth.values)
+    words, by_name = places_of(stems.offsets, names)
+    documents = truth.owners.repeat(np.diff(by_label)).repeat(np.diff(by_name))
+    present = np.append(bags.owners << 32 | bags.values, np.iinfo(np.int64).max)
+    wanted = documents << 32 | stems.values[words]
+    return words, present[present.searchsorted(wanted)] == wanted
 
 
 def _recall(stems: np.ndarray, is_present: np.ndarray, terms: int) -> np.ndarray:
