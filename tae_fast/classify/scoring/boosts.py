@@ -26,11 +26,6 @@ class Boosts(NamedTuple):
         places, offsets = places_of(self.offsets, chosen)
         return Boosts(offsets, *(values[places] for values in self[1:]))
 
-    def best_name(self, text: int) -> int | None:
-        """The name that this text matches best, if it matches any."""
-        first, end = self.offsets[text : text + 2]
-        return int(self.names[first + self.shifts[first:end].argmax()]) if first < end else None
-
     def apply(self, logits: np.ndarray, width: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The network's `logits`, [texts, outputs], with the boosts, and the column of each place in a row.
 

@@ -16,6 +16,7 @@ from tae_fast.classify.scoring.strongest import MOST_WORDS, WEAKEST, Strongest, 
 from tae_fast.classify.storage.format import Description
 
 WORDS_AT_ONCE = 1 << 19  # A chunk of texts ends at about this many words, which bounds the memory.
+MIN_TRUST_IN_NAME = 0.1  # Below this, a name is a stray word in a foreign text.
 
 
 class Ranker:
@@ -59,47 +60,56 @@ class Ranker:
     def _boosts(self, texts: list[Words]) -> Boosts | None:
         return self.matcher.boosts(texts) if self.matcher else None
 
-    def trust(self, texts: list[Words], listed: list[int], boosts: Boosts | None = None) -> list[float]:
-        """Each text's factor from `familiarity`, given its count of listed words. Version 1 trusted every text.
-
-        The words of a text's best match with a name are familiar too, though the network may not know them.
-        """
+    def trust(self, texts: list[Words], listed: list[int]) -> list[float]:
+        """Each text's factor from `familiarity`, given its count of listed words. Version 1 trusted every text."""
         if not self.settings.prior_for_unknown:
             return [1.0] * len(texts)
-        vocabulary, factors = self.scorer.vocabulary, []
-        for text, (words, count) in enumerate(zip(texts, listed, strict=True)):
-            factor = familiarity.trust(words, count, vocabulary)
-            if factor < 1 and self.matcher and boosts and (name := boosts.best_name(text)) is not None:
-                [matched] = self.matcher.matched_words(words, [name])
-                factor = familiarity.trust(words, count, vocabulary, {words[place] for place, _ in matched})
-            factors.append(factor)
-        return factors
+        vocabulary = self.scorer.vocabulary
+        return [familiarity.trust(words, count, vocabulary) for words, count in zip(texts, listed, strict=True)]
+
+    def _trust_in_name(self, words: Words, trust: float) -> tuple[int, float] | None:
+        """For a text of this `trust`: the label whose name it matches best, and a higher factor for that label alone.
+
+        A name's words need not be known to the network. The other labels gain nothing by them, since the network's
+        logits for such a text mean little. None if the name is too small a part of the text.
+        """
+        if trust == 1 or not self.matcher or not (boosts := self.matcher.boosts([words])).names.size:
+            return None
+        best = boosts.shifts.argmax()
+        [matched] = self.matcher.matched_words(words, [int(boosts.names[best])])
+        factor = familiarity.trust(words, 0, self.scorer.vocabulary, {words[place] for place, _ in matched})
+        return (int(boosts.columns[best]), factor) if factor > max(trust, MIN_TRUST_IN_NAME) else None
 
     def top_logits(self, texts: list[Words], depth: int) -> tuple[np.ndarray, np.ndarray, list[float]]:
         """The `depth` highest logits and their columns, both [texts, depth], and each text's trust.
 
         The depth is at most the number of the network's outputs.
         """
-        boosts = self._boosts(texts)
-        logits, columns, listed = self.scorer.top(texts, min(depth, self.outputs), boosts)
-        return logits, columns, self.trust(texts, listed, boosts)
+        logits, columns, listed = self.scorer.top(texts, min(depth, self.outputs), self._boosts(texts))
+        return logits, columns, self.trust(texts, listed)
 
     def top_scores(self, texts: list[Words], depth: int) -> tuple[np.ndarray, np.ndarray]:
         """The `depth` highest scores and their columns, both [texts, depth]."""
         depth = min(depth, len(self.labels))
         if self.settings.single_label or depth > self.outputs:
-            scores, columns = self._scores(texts, depth)
-            scores, places = highest(scores, depth)
-            return scores, columns[places]
+            return self._top_of_all(texts, depth)
         logits, columns, trust = self.top_logits(texts, depth)
         scores = self.calibration.scores(logits)
         for text, factor in enumerate(trust):
-            if factor == 0:
+            if factor < 1 and self._trust_in_name(texts[text], factor):
+                [scores[text]], [columns[text]] = self._top_of_all([texts[text]], depth)
+            elif factor == 0:
                 columns[text] = self._by_frequency[:depth]
                 scores[text] = self.frequencies[columns[text]]
             elif factor < 1:
                 scores[text] *= factor
         return scores, columns
+
+    def _top_of_all(self, texts: list[Words], depth: int) -> tuple[np.ndarray, np.ndarray]:
+        """`top_scores` by way of every logit."""
+        scores, columns = self._scores(texts, depth)
+        scores, places = highest(scores, depth)
+        return scores, columns[places]
 
     def all_scores(self, texts: list[Words]) -> np.ndarray:
         """[texts, labels]."""
@@ -112,15 +122,25 @@ class Ranker:
             columns = np.arange(self.outputs)
         else:
             logits, columns = (boosts or Boosts.none(len(texts))).apply(logits, width)
-        trust = np.array(self.trust(texts, listed, boosts), np.float32)[:, None]
-        if self.settings.single_label:
-            scores = self.calibration.softmax(logits * trust)
-        else:
-            scores = self.calibration.scores(logits) * trust
-            scores[:, self.outputs :] *= logits[:, self.outputs :] != UNMATCHED
-        if not trust.all():
-            scores[trust[:, 0] == 0] = self.frequencies[columns]
+        trust = self.trust(texts, listed)
+        scores = self._calibrated(logits, np.array(trust, np.float32)[:, None])
+        for text, factor in enumerate(trust):
+            if factor == 0:
+                scores[text] = self.frequencies[columns]
+            if named := self._trust_in_name(texts[text], factor):
+                place = columns.searchsorted(named[0])
+                score = max(scores[text, place], self._calibrated(logits[text], named[1])[place])
+                if self.settings.single_label:  # The others share what is left.
+                    scores[text] *= (1 - score) / max(1 - scores[text, place], 1e-9)
+                scores[text, place] = score
         return scores, columns
+
+    def _calibrated(self, logits: np.ndarray, trust: np.ndarray | float) -> np.ndarray:
+        if self.settings.single_label:
+            return self.calibration.softmax(logits * trust)
+        scores = self.calibration.scores(logits) * trust
+        scores[..., self.outputs :] *= logits[..., self.outputs :] != UNMATCHED
+        return scores
 
     def reasons(self, texts: list[Words], columns: list[list[int]]) -> list[Reasons]:
         """For each text and some labels of its own: the network's reasons, and the words that matched a name."""

@@ -105,6 +105,12 @@ def test_a_label_without_documents_is_given_with_its_words(model, one_label, tex
         assert classifier.predict_proba([TEXTS[0]])[0, classifier.columns[label]] == 0
 
 
+def test_a_name_that_the_network_cannot_read_raises_no_other_label(model, one_label):
+    for classifier in model, one_label[0]:
+        named, unknown = classifier.predict_proba(["lava", "qqq"])
+        assert np.flatnonzero(named > unknown + 1e-6).tolist() == [classifier.columns["volcano"]]
+
+
 def test_one_name_does_not_make_a_foreign_text_familiar(model):
     assert model.predict(["lava " + "qqq zzzz jjj xxqx " * 10])[0].scores[0] < 0.05
 
