@@ -108,7 +108,7 @@ def _fit_name_only(examples: Examples, min_cover: float) -> np.ndarray:
     """
     close = examples.features[:, COVER] >= min_cover
     features, _, kinds, hits = (values[close] for values in examples)
-    borrowed = BORROWED_HITS / max(BORROWED_HITS, np.count_nonzero(hits[kinds == 1]))
+    borrowed = BORROWED_HITS / max(BORROWED_HITS, int(hits[kinds == 1].sum()))
     prior = np.array([NAME_ONLY_PRIOR.get(name, 0.0) for name in FEATURES])
     return _regression(features.astype(float), hits, prior, np.where(kinds == 1, borrowed, 1))[0]
 
