@@ -1,7 +1,7 @@
 """Runs code once a module has been imported, without being the one to import it. The layer's ops are registered so.
 
 A program that loads an exported graph needs the op `tae_fast::encode`, and gets it by `import tae_fast`, before or
-after `import torch`. But a classifier predicts without torch, and Python imports `tae_fast` on the way to it too.
+after `import torch`. But `import tae_fast` must not import torch, since a classifier predicts without it.
 """
 
 import importlib
@@ -25,9 +25,10 @@ class _Watcher(Loader):
         self.matches, self.action = matches, action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not self.matches(name):
+        if self not in sys.meta_path or not self.matches(name):
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         if spec := next(filter(None, specs), None):
             spec.loader, spec.loader_state = self, (spec.loader, spec.loader_state)
         return spec
@@ -54,8 +55,7 @@ def after_import(name: str, action: Callable[[], None]) -> None:
 
 
 def _brings_torch(name: str) -> bool:
-    package, _, module = name.partition(".")
-    return name == "torch" or (package == "tae_fast" and module.partition(".")[0] not in WITHOUT_TORCH)
+    return name == "torch" or (name.startswith("tae_fast.") and name.split(".")[1] not in WITHOUT_TORCH)
 
 
 def register_ops_with_torch() -> None:
@@ -65,5 +65,5 @@ def register_ops_with_torch() -> None:
     """
     if sys.modules.get("torch"):
         _register_ops()
-    else:
+    elif not any(getattr(finder, "action", None) is _register_ops for finder in sys.meta_path):  # One is enough.
         sys.meta_path.insert(0, _Watcher(_brings_torch, _register_ops))

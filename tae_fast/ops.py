@@ -30,8 +30,9 @@ class Call(NamedTuple):
     hidden: Tensor  # [B, L, D], or [R, D] with offsets
     real: Tensor | None  # [B, L], False at padding
     offsets: Tensor | None  # [B + 1]
+    # `index` is [T], each token's row of `hidden`. Without it, token t has row t.
     index: Tensor | None  # type: ignore[assignment]
-    queries: Tensor  # [N, A]. Beside the half types they may be float32.
+    queries: Tensor  # [N, A]. They may be float32 where `hidden` is float16 or bfloat16.
     key_weight: Tensor
     score_weight: Tensor
     gate_down: Tensor

@@ -19,7 +19,7 @@ from tae_fast.extension import load_extension
 from tae_fast.inputs import Inputs, accumulation_dtype
 
 MIN_INTEGER_ROWS = 128  # With fewer rows, rounding the weight takes about as long as the integers save.
-MIN_PRODUCTS_PER_NUMBER = 28  # Rounding pays if a row has this many products for each state and key entry.
+MIN_PRODUCTS_PER_NUMBER = 28  # Integers pay from this many multiplications for each number that is converted.
 MAX_FLOAT_WIDTH = 1024  # Our float tiles are not known to beat MKL on wider states, except on Zen 5.
 MAX_FLOAT_COLUMNS_AMD = 256  # MKL is slow on AMD processors, so our float tiles beat it up to this attention size.
 MAX_FLOAT_COLUMNS = 64  # On other processors they beat it only while copying the states is much of its time.

@@ -40,7 +40,8 @@ def exported(tmp_path_factory):
 
 def test_an_exported_program_loads_after_a_bare_import_that_came_before_torch(exported):
     code = (
-        "import importlib.util, sys, tae_fast; importlib.util.find_spec('torch'); assert 'torch' not in sys.modules\n"
+        "import importlib.util, sys, tae_fast; importlib.reload(tae_fast); importlib.util.find_spec('torch')\n"
+        "assert 'torch' not in sys.modules\n"
         "import torch; print(torch.export.load(sys.argv[1]).module()(torch.ones(2, 3, 4)).shape, torch.__loader__)"
     )
     printed = python("-c", code, exported)

@@ -50,6 +50,16 @@ def _signs(cells: Iterable[str]) -> set[str]:
     return set(_ESCAPE.sub("", "".join(cells)))
 
 
+def _python_literal(source: str) -> object:
+    """As `ast.literal_eval`, but a decimal item stays as it is written, since the code 250.00 is not 250."""
+    literal, lines = ast.parse(source, mode="eval").body, source.encode().splitlines()
+    for item in getattr(literal, "elts", ()):
+        if isinstance(item, ast.Constant) and isinstance(item.value, float):
+            written = lines[item.lineno - 1][item.col_offset : item.end_col_offset].decode()
+            item.value = written.removesuffix(".")  # NumPy prints a whole number as "2.".
+    return ast.literal_eval(literal)
+
+
 def _read_lists(cells: Iterable[str]) -> dict[str, list[str]]:
     """The labels of those cells that are a list, tuple or set as JSON or Python writes it, or a row of `<tags>`."""
     lists = {}
@@ -64,7 +74,7 @@ def _read_lists(cells: Iterable[str]) -> dict[str, list[str]]:
                 try:
                     value = json.loads(cell, parse_float=str)
                 except ValueError:  # NumPy prints an array without commas, and Python would join its strings.
-                    value = ast.literal_eval(_ARRAY_ITEM.sub(r"\1,", cell) if cell[0] == "[" else cell)
+                    value = _python_literal(_ARRAY_ITEM.sub(r"\1,", cell) if cell[0] == "[" else cell)
                 if isinstance(value, list | tuple | set) and isinstance(labels := as_cell(value), list):
                     lists[cell] = labels
     return lists
@@ -103,6 +113,7 @@ def _guess_separator(places: dict[str, str], known: Collection[str]) -> str:
     for sign in usual or punctuation:
         lists = {cell: parts for cell in places if sign in cell and len(parts := split(cell, sign)) > 1}
         item_counts = Counter(chain(*map(set, lists.values())))
+        # With a comma, a space or "#", one item that also stands alone suggests a list. Other signs need all items to.
         enough = any if sign in ", #" else all  # "sport/golf" beside "sport" is a path, and no list.
         likely_lists = [cell for cell, parts in lists.items() if enough(part in standalone for part in parts)]
         if sign == ",":
@@ -136,7 +147,7 @@ def _read_alike(
 ) -> tuple[dict[str, list[str]], str | None]:
     """`read_cells`, for cells that all have the same separator."""
     separator = given or stored
-    # Training has shown no separator if each of its cells was one label, or if its release stored no rule.
+    # If training stored no separator, a sign that joins known labels in these cells can serve as one.
     if not given and stored in (None, NO_SEPARATOR) and (joined := _find_joined(places, known)):
         separator = joined[1] if joined[1] in SEPARATORS or not stored else stored
     labels_of = {cell: split(cell, separator or NO_SEPARATOR) for cell in places}

@@ -18,7 +18,10 @@ CACHED_LOGITS = 1 << 19  # A CPU passes over a block several times, so its block
 
 
 class Shortlist(NamedTuple):
-    """A sample of the labels, which stands for all of them in one step. Place i holds a label of group i % G."""
+    """A sample of the labels, which stands for all of them in one step.
+
+    The head deals its labels out among G groups, and place i holds a label of group i % G.
+    """
 
     labels: Tensor
     log_weights: Tensor  # Each label's loss counts exp(log_weight) times, for the labels that were left out.
@@ -46,7 +49,7 @@ def binary_cross_entropy(
     """`scale` times the loss of `head(features)`, summed over documents and labels.
 
     A `floor` above 0 samples the gradients below it, and gives unbiased estimates of the loss and its gradients. That
-    needs a CPU, and a shortlist needs it. The head's gradient then goes to `row_gradients`, if those are given.
+    runs only on a CPU, and a shortlist needs such a floor. The head's gradient then goes to `row_gradients`, if given.
     """
     with torch.autocast(features.device.type, enabled=False):
         inputs = head.grouped(features), head.weight, head.bias, targets, scale
@@ -141,7 +144,7 @@ class _SampledLoss(torch.autograd.Function):
         count, groups, _ = features.shape
         true_places = np.sort((targets.labels * count + targets.documents).numpy())
         listed = targets.shortlist.labels if targets.shortlist else None
-        if targets.shortlist:  # A label that counts w times has w times the chance, which adding ln w nearly gives.
+        if targets.shortlist:  # A label of weight w should be kept w times as often. Adding ln w nearly does that.
             bias = bias[listed] + targets.shortlist.log_weights
         places, logits = _sample_pairs(features, weight, bias, listed, true_places, floor)
         labels, documents = map(torch.from_numpy, np.divmod(places, count))

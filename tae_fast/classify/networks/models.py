@@ -21,8 +21,8 @@ from tae_fast.classify.scoring.vanilla import normalization_epsilon
 from tae_fast.module import TAE
 
 EncoderInput = tuple[Tensor, dict[str, Any]]  # A TAE's input states, and the keywords that give their layout.
-FIRST_PRIOR = 1.0, 1.0, -0.4, 0.3  # The weights of `TOKEN_FEATURES` start as TF-IDF, and favour a text's beginning.
-KEY_INPUT_STD = 0.3  # The first keys are as large as word vectors of this standard deviation would make them.
+FIRST_PRIOR = 1.0, 1.0, -0.4, 0.3  # These weights of count, IDF, place and title start as TF-IDF, favouring the start.
+KEY_INPUT_STD = 0.3  # The key weight starts scaled as if the word vectors had this standard deviation.
 
 
 class Reasons(NamedTuple):

@@ -14,7 +14,7 @@ from itertools import accumulate, compress
 from tae_fast.classify.data.vocabulary import Vocabulary
 
 TRUSTED_SHARE = 0.5  # A text with at least this share of familiar words is trusted in full.
-TRUSTED_LEAD = 24  # So is one with a passage that has this many more listed words than others.
+TRUSTED_LEAD = 24  # So is a text with a passage whose listed words outnumber its unlisted ones by this many.
 MOST_OTHERS = 2  # Beside the listed words, at most this many other known ones count as familiar.
 
 

@@ -1,4 +1,7 @@
-"""Finds the labels whose names a text holds, and how much each match is worth."""
+"""Finds the labels whose names a text holds, and how much each match is worth.
+
+name_index.py defines a word's *stem*, *whole* and *share*, and a name's *cover* and *kind*.
+"""
 
 from functools import cached_property
 from itertools import count, repeat

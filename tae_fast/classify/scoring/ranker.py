@@ -61,7 +61,7 @@ class Ranker:
         return self.matcher.boosts(texts) if self.matcher else None
 
     def trust(self, texts: list[Words], listed: list[int]) -> list[float]:
-        """Each text's factor from `familiarity`, given its count of listed words. Version 1 trusted every text."""
+        """Each text's factor from `familiarity`, given its count of vocabulary words. It is 1 in the oldest models."""
         if not self.settings.prior_for_unknown:
             return [1.0] * len(texts)
         vocabulary = self.scorer.vocabulary

@@ -32,7 +32,7 @@ class SecondProcess:
 
     def _start(self) -> None:
         """The model goes through the pipe, since its folder may hold another by now."""
-        program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import work; work()"
+        program = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__name__} import work; work()"
         self.process = subprocess.Popen(
             [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )

@@ -53,7 +53,7 @@ def calibrate(classifier: Classifier, unseen: Corpus, groups: np.ndarray, lone_l
         lone_hits = hits & is_lone[columns]
         return np.where(lone_hits, nothing, values), hits & ~lone_hits
 
-    curve = Calibration.curve
+    curve = Calibration.curve  # The field's default is the plain sigmoid.
     if classifier.settings.calibrate:
         logits, columns, trust = top_logits(classifier, texts, depth)
         logits, hits = without_lone_hits(logits, columns, UNMATCHED)
@@ -67,7 +67,7 @@ def calibrate(classifier: Classifier, unseen: Corpus, groups: np.ndarray, lone_l
 
 @contextmanager
 def level_kept(classifier: Classifier, head: LabelHead, learned: Corpus) -> Iterator[None]:
-    """Wraps more training, which shifts the logits of all new texts alike and so would outdate the calibration.
+    """Undoes the common shift of all logits that training in this block causes, which would outdate the calibration.
 
     No unseen text is left to measure that shift. But the best wrong label of a `learned` document moves much as a new
     text's labels do, while its true labels also sink as the document is forgotten. So the bias of `head`, which is the

@@ -40,10 +40,10 @@ from tae_fast.classify.training.splitting import Split, lone_labels
 
 SORTED_AT_ONCE = 16  # For a network that pads, the documents of this many batches are sorted by length together.
 SNAPSHOT_STEPS = 128  # The moving average takes in the weights after each epoch, and at least this often.
-RECENCY = 3  # Snapshot n weighs in the average about as n ** (RECENCY - 1).
+RECENCY = 3  # A snapshot is one update of the average. The n-th has a weight of about n ** (RECENCY - 1) in it.
 BEST_EPOCH_SNAPSHOTS = 6  # While the held-out documents are learned, the best epoch counts as this many snapshots.
-LEVEL_TEXTS = 300  # The level of the logits is measured on this many training texts.
-DIVERGED = 10.0  # A loss of this many times that of knowing nothing has diverged. A merely high rate overshoots less.
+LEVEL_TEXTS = 300  # This many training texts measure how far learning the held-out documents shifts all logits.
+DIVERGED = 10.0  # A run has diverged if its loss is this many times that of guessing by the labels' frequencies.
 HELD_OUT_EPOCH = 1 << 32  # The passes over the held-out documents are seeded as the epoch of this number.
 
 
@@ -256,7 +256,7 @@ class Trainer:
         passes, training, held_out = self.settings.final_passes, self.split.training, self.split.held_out
         for weight in self._weights():
             weight.current.copy_(weight.average)
-        # Whole steps would bring back the noise that averaging took out, which only a large held-out share repays.
+        # The smaller the held-out share, the shorter the steps: full ones would add more noise than it is worth.
         for optimizer in self.optimizers.each():
             optimizer.slow_down(min(max(1, len(training) / (5 * len(held_out))), 4))
         generator = seeded(self.settings, HELD_OUT_EPOCH, self.device)

@@ -23,20 +23,20 @@ TEXTS_AT_ONCE = 256  # All their logits are held at once.
 DEPTH = 100  # The network's best labels for each text, matched or not, show what its logit is worth alone.
 PRIOR_PRECISION = 1.0  # This is the strength of the Gaussian prior on every weight.
 MIN_SLOPE = 0.2  # Boosts are divided by the slope on the network's logit, which a few documents can put near 0.
-MIN_DAMPING = -0.9  # Among labels that match alike, the network's order must still count.
+MIN_DAMPING = -0.9  # A match multiplies the network's logit by 1 + damping * cover, which must stay above 0.
 FLOOR = -9.0  # A label without documents scores 0 if its match has lower log-odds, about one in ten thousand.
 # Until documents say otherwise, a label without documents is right a little over half the time that a text has its
 # whole name, and one time in eight that it has only the stems.
 NAME_ONLY_PRIOR = {"constant": -6.0, "squared cover": 4.0, "whole cover": 2.5}
-BORROWED_HITS = 10  # See `_fit_name_only`.
+BORROWED_HITS = 10  # In the fit for labels without documents, the learned labels' matches count as so many hits.
 
 
 class Examples(NamedTuple):
     """Pairs of a validation document and a label."""
 
     features: np.ndarray  # [pairs, features]; zeros where the label's name does not match.
-    logits: np.ndarray  # The network's. They mean nothing for kind 0.
-    kinds: np.ndarray
+    logits: np.ndarray  # The network's logit for each pair. It means nothing for a label without documents.
+    kinds: np.ndarray  # A kind is 1 if the network has learned the label, and 0 if the label has no documents.
     hits: np.ndarray  # Whether the document has the label.
 
 
@@ -49,7 +49,7 @@ def fit_names(index: NameIndex, classifier: Classifier, validation: Corpus, lone
     learned = Examples(*(values[examples.kinds == 1] for values in examples))
     (slope, shift), weights, is_useful = _fit_learned(learned)
     name_only = _fit_name_only(examples, float(index.min_covers[0]))
-    name_only[FEATURES.index("constant")] -= FLOOR
+    name_only[FEATURES.index("constant")] -= FLOOR  # The index stores these weights as a gain over its `floor`.
     # The regressions give log-odds, which are slope * logit + shift. The index works in the network's logits.
     index = index._replace(
         weights=(np.stack([name_only, weights[:-1]]) / slope).astype(np.float32),

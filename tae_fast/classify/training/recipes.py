@@ -148,7 +148,7 @@ class Fast(Recipe):
         if "letter_runs" not in options:
             chosen["letter_runs"] = _clip(counts.ngrams.at_least(min_count), 1, MAX_NGRAMS)
         if not given.reads_order:
-            # A word's gradient is its share of the document's, so long texts bear less decay.
+            # In a long text each word gets less of the gradient, so the decay must be weaker there.
             by_length = 4_000 / counts.distinct_words_per_document
             chosen["word_decay"] = min(counts.documents / 3, 60.0, by_length)
         return chosen

@@ -18,9 +18,11 @@ from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.errors import InputError
 from tae_fast.classify.settings import Settings
 
-MAX_HELD_OUT_SHARE = 5  # At most one text in this many is held out.
+TEXTS_PER_HELD_OUT = 5  # At most one text in this many is held out.
 _LOWER_CASE = bytes(range(256)).lower()
 _ASCII_PUNCTUATION = bytes(byte for byte in range(128) if not chr(byte).isalnum())  # This includes the spaces.
+# These are accents, the vowel points of Hebrew and Arabic, and variation selectors. Other marks make another word.
+_OPTIONAL_MARK = re.compile("[\u0300-\u08ff\ufe00-\ufe0f]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
@@ -35,11 +37,16 @@ class Split(NamedTuple):
 
 @lru_cache(1 << 16)
 def _plain_character(character: str) -> str:
-    """The letters, digits and symbols that it stands for, without case or accents."""
+    """The letters, digits, symbols and vowel signs that it stands for, without case or accents."""
     parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
-    return "".join(
-        part for part in parts if part.isalnum() or (not part.isascii() and unicodedata.category(part) == "So")
-    )
+    return "".join(filter(_tells_texts_apart, parts))
+
+
+def _tells_texts_apart(character: str) -> bool:
+    category = unicodedata.category(character)
+    if category.startswith("M"):
+        return not _OPTIONAL_MARK.match(character)
+    return character.isalnum() or (category == "So" and not character.isascii())
 
 
 def _fingerprint(text: str) -> int:
@@ -62,8 +69,8 @@ def _hold_out(groups: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.nd
     sizes = np.bincount(groups)
     order = torch.randperm(len(sizes), generator=torch.Generator().manual_seed(settings.seed)).numpy()
     # A text that makes up a large part of the corpus goes last, since the epochs cannot do without it.
-    order = order[np.argsort(sizes[order] * MAX_HELD_OUT_SHARE > len(groups), kind="stable")]
-    held = min(settings.validation_size, max(1, len(sizes) // MAX_HELD_OUT_SHARE))
+    order = order[np.argsort(sizes[order] * TEXTS_PER_HELD_OUT > len(groups), kind="stable")]
+    held = min(settings.validation_size, max(1, len(sizes) // TEXTS_PER_HELD_OUT))
     documents, boundary = np.argsort(order.argsort()[groups], kind="stable"), sizes[order[:held]].sum()
     return documents[boundary:], documents[:boundary]
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from tae_fast.classify.scoring.calibration import Calibration, Curve
 
-# The cuts from which a precision is tested downwards, as shares of the number of true labels. A high precision holds
+# Each test starts at the cut that gives this share of the true labels' count, and walks down. A high precision holds
 # only near the top of the ranking, but a cut near the top has too few labels to prove a low one.
 STARTS = 0.03, 0.1, 0.3, 0.8
 Z = 1.96  # Each of the four starts errs at most 2.5% of the time, so together they err at most one time in ten.
-MAX_LABELS_PER_HIT = 50  # A precision stops giving more labels where fewer than one in so many is right.
+MAX_LABELS_PER_HIT = 50  # The cut for "precision=P" goes no lower once under one added label in so many is right.
 NO_EVIDENCE = Calibration(threshold=0.5, precisions=((0.0, 0.5),))  # It promises no precision above 0.
 
 

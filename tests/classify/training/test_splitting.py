@@ -43,7 +43,7 @@ def test_spellings_of_one_text_are_copies(texts):
 
 
 def test_other_words_numbers_and_symbols_are_not():
-    texts = ["rain 1", "rain 2", "snow 1", "雨", "雪", "😀", "😡", "дождь", "снег"]
+    texts = ["rain 1", "rain 2", "snow 1", "雨", "雪", "😀", "😡", "дождь", "снег", "दिन", "दान", "かき", "かぎ"]
     assert number_copies(texts).tolist() == list(range(len(texts)))
 
 
