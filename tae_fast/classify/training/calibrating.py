@@ -12,10 +12,12 @@ from tae_fast.classify.data.corpus import Corpus
 from tae_fast.classify.networks.head import LabelHead
 from tae_fast.classify.scoring.boosts import UNMATCHED
 from tae_fast.classify.scoring.calibration import Calibration
-from tae_fast.classify.training.curves import fit_curve, fit_temperature
+from tae_fast.classify.training.curves import MIN_SLOPE, fit_curve, fit_temperature
+from tae_fast.classify.training.regression import logistic_regression
 from tae_fast.classify.training.thresholds import NO_EVIDENCE, tune
 
 MIN_DEPTH = 32  # Calibration looks at no fewer of each document's best labels.
+CLEAR_EVIDENCE = 5.0  # This is the log of a Bayes factor of about 150, which is usually called very strong evidence.
 
 
 def top_scores(classifier: Classifier, texts: list[str], depth: int) -> list[np.ndarray]:
@@ -34,6 +36,23 @@ def _hits(classifier: Classifier, columns: np.ndarray, truth: list[list[str]]) -
     """Which of each document's `columns` belong to its true labels."""
     rows = zip(truth, classifier.ranker.labels[columns].tolist(), strict=True)
     return np.array([[label in true for label in row] for true, row in rows], bool)
+
+
+def frequency_slope(classifier: Classifier, unseen: Corpus, counts: np.ndarray) -> float:
+    """What each label's logit should gain for each unit of ln(count), given its `counts` of training documents.
+
+    With very many labels, a network ranks the frequent ones too high. The result is 0 unless the `unseen` documents
+    clearly show such a lean.
+    """
+    if not unseen.texts:
+        return 0.0
+    logits, columns, _ = top_logits(classifier, unseen.texts, MIN_DEPTH)
+    trained = counts[columns] > 0
+    hits, prior = _hits(classifier, columns, unseen.labels)[trained], np.array([1.0, 0, 0])
+    inputs = np.column_stack([logits[trained], np.ones(len(hits)), np.log(counts[columns][trained])])
+    _, evidence_without = logistic_regression(inputs[:, :2], hits, prior[:2])
+    (of_logit, _, of_count), evidence = logistic_regression(inputs, hits, prior)
+    return float(of_count / of_logit) if evidence > evidence_without + CLEAR_EVIDENCE and of_logit > MIN_SLOPE else 0.0
 
 
 def calibrate(classifier: Classifier, unseen: Corpus, groups: np.ndarray, lone_labels: set[str]) -> Calibration:

@@ -29,7 +29,7 @@ from tae_fast.classify.networks.scorer import NetworkScorer
 from tae_fast.classify.settings import Settings
 from tae_fast.classify.storage.format import Description
 from tae_fast.classify.training import recipes
-from tae_fast.classify.training.calibrating import calibrate, level_kept, top_scores
+from tae_fast.classify.training.calibrating import calibrate, frequency_slope, level_kept, top_scores
 from tae_fast.classify.training.learner import Learner
 from tae_fast.classify.training.name_indexing import index_names
 from tae_fast.classify.training.name_weights import fit_names
@@ -266,12 +266,21 @@ class Trainer:
         steps = self._steps(batches, generator, snapshots, epochs=others.size / len(training))
         self._run_steps(steps, "held-out documents", len(batches), say, "on the held-out documents")
 
+    def _correct_frequency(self, classifier: Classifier) -> None:
+        """Takes out of the head's bias a lean toward frequent or rare labels, if validation shows one."""
+        bias = self.model.head.bias.data
+        counts = np.bincount(self.labels[self.split.training].values, minlength=len(bias))
+        found = self.learner.validate_once(lambda: {"slope": frequency_slope(classifier, self.split.unseen, counts)})
+        bias.add_(torch.from_numpy(found["slope"] * np.log(np.maximum(counts, 1))).float().to(bias.device))
+
     def finish(self, say: Say | None = None) -> None:
         """Goes back to the best epoch, calibrates it on documents that it has not seen, and only then learns those."""
         for weight in self._weights():
             weight.average.copy_(self.best[weight.name])
         self._fill_cache(say)
         network_alone = self.classifier()
+        if self.recipe.corrects_frequency and self.settings.calibrate:
+            self._correct_frequency(network_alone)
         if self.learner.is_first:
             if self.name_index:
                 name_index = fit_names(self.name_index, network_alone, self.split.unseen, self.lone_labels)
@@ -294,7 +303,7 @@ class Trainer:
         state, last_is_best = dict(self._optimizer_states()), self.run.best_epoch == len(self.run.history)
         for name, average, current in self._weights():
             state[f"{name}/weight"] = current
-            if self.learns_held_out:
+            if self.learns_held_out or average.dim() == 1:  # `finish` may change a bias in any case.
                 state[f"{name}/best"] = self.best[name]
             if self.recipe.averages and not last_is_best:
                 state[f"{name}/average"] = average
@@ -306,7 +315,8 @@ class Trainer:
             value.copy_(state.get(name, value))  # A weight that never had a gradient may have no state.
         last_is_best = self.run.best_epoch == len(self.run.history)
         for name, average, current in self._weights():
-            self.best[name] = state[f"{name}/best"] if self.learns_held_out else average.to("cpu", copy=True)
+            best = state[f"{name}/best"] if self.learns_held_out else state.get(f"{name}/best", average)
+            self.best[name] = best.to("cpu", copy=True)
             if self.recipe.averages:
                 average.copy_(self.best[name] if last_is_best else state[f"{name}/average"])
             current.copy_(state[f"{name}/weight"])

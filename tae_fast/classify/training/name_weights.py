@@ -18,10 +18,10 @@ from tae_fast.classify.scoring.plain import highest
 from tae_fast.classify.scoring.ranker import Ranker
 from tae_fast.classify.scoring.scorer import Words
 from tae_fast.classify.training.name_indexing import NEVER, with_min_covers
+from tae_fast.classify.training.regression import logistic_regression
 
 TEXTS_AT_ONCE = 256  # All their logits are held at once.
 DEPTH = 100  # The network's best labels for each text, matched or not, show what its logit is worth alone.
-PRIOR_PRECISION = 1.0  # This is the strength of the Gaussian prior on every weight.
 MIN_SLOPE = 0.2  # Boosts are divided by the slope on the network's logit, which a few documents can put near 0.
 MIN_DAMPING = -0.9  # A match multiplies the network's logit by 1 + damping * cover, which must stay above 0.
 FLOOR = -9.0  # A label without documents scores 0 if its match has lower log-odds, about one in ten thousand.
@@ -92,8 +92,8 @@ def _fit_learned(examples: Examples) -> tuple[tuple[float, float], np.ndarray, b
     inputs = np.column_stack([logits, np.ones(len(logits)), features, features[:, COVER] * logits])
     prior = np.zeros(inputs.shape[1])
     prior[0] = 1
-    alone, evidence_alone = _regression(inputs[:, :2], hits, prior[:2])
-    weights, evidence = _regression(inputs, hits, prior)
+    alone, evidence_alone = logistic_regression(inputs[:, :2], hits, prior[:2])
+    weights, evidence = logistic_regression(inputs, hits, prior)
     is_useful = evidence > evidence_alone
     slope, shift = (weights if is_useful else alone)[:2]
     return (max(slope, MIN_SLOPE), shift), weights[2:], is_useful
@@ -110,33 +110,4 @@ def _fit_name_only(examples: Examples, min_cover: float) -> np.ndarray:
     features, _, kinds, hits = (values[close] for values in examples)
     borrowed = BORROWED_HITS / max(BORROWED_HITS, int(hits[kinds == 1].sum()))
     prior = np.array([NAME_ONLY_PRIOR.get(name, 0.0) for name in FEATURES])
-    return _regression(features.astype(float), hits, prior, np.where(kinds == 1, borrowed, 1))[0]
-
-
-def _regression(
-    inputs: np.ndarray, hits: np.ndarray, prior: np.ndarray, importance: np.ndarray | float = 1.0
-) -> tuple[np.ndarray, float]:
-    """Logistic regression by Newton's method, with a Gaussian prior around `prior`.
-
-    Also returns the log of the marginal likelihood by Laplace's approximation, which charges a model for each weight
-    that the examples had to settle.
-    """
-
-    def loss_of(weights: np.ndarray) -> float:
-        odds = inputs @ weights
-        likelihood = (importance * (np.maximum(odds, 0) + np.log1p(np.exp(-abs(odds))) - hits * odds)).sum()
-        return float(likelihood + PRIOR_PRECISION / 2 * np.square(weights - prior).sum())
-
-    weights, loss = prior, loss_of(prior)
-    for _ in range(50):
-        probabilities = 0.5 + 0.5 * np.tanh(0.5 * (inputs @ weights))
-        gradient = (importance * (probabilities - hits)) @ inputs + PRIOR_PRECISION * (weights - prior)
-        hessian = (inputs.T * (importance * probabilities * (1 - probabilities))) @ inputs
-        hessian += PRIOR_PRECISION * np.eye(len(prior))
-        step = np.linalg.solve(hessian, gradient)
-        if step @ gradient < 0.01:  # The loss can fall by only about half of this.
-            break
-        while (lower := loss_of(weights - step)) > loss:
-            step /= 2
-        weights, loss = weights - step, lower
-    return weights.copy(), -loss - np.linalg.slogdet(hessian / PRIOR_PRECISION)[1] / 2
+    return logistic_regression(features.astype(float), hits, prior, np.where(kinds == 1, borrowed, 1))[0]

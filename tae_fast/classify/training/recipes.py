@@ -44,6 +44,7 @@ class Recipe:
     The user's options win over whatever is returned.
     """
 
+    corrects_frequency = False  # Whether validation may shift the labels' biases by their frequencies.
     averages = False  # Whether the model is a moving average of the trained weights.
     allows_tf32 = False  # Whether the layer's products on a CPU may round their factors to about 11 bits.
     vector_std = 0.1  # Learned word vectors start with this standard deviation.
@@ -96,6 +97,7 @@ def _clip(value: int, lowest: int, highest: int) -> int:
 class Fast(Recipe):
     """The default recipe. docs/models.md gives the reason for each of its parts, and what each rule is worth."""
 
+    corrects_frequency = True
     averages = True
     allows_tf32 = True
     vector_std = 0.03
