@@ -21,7 +21,8 @@ def history(path):
 
 @pytest.mark.parametrize(
     "version, corpus, words",
-    [(1, "version-1-corpus", ["c", "but", "ter"])] + [(n, "version-2-corpus.csv", ["c++", "butter"]) for n in (2, 3)],
+    [(1, "version-1-corpus", ["c", "but", "ter"])]
+    + [(n, "version-2-corpus.csv", ["c++", "butter"]) for n in (2, 3, 4)],
 )
 def test_each_version_opens_predicts_and_resumes(cli, no_plot, tmp_path, version, corpus, words):
     """The stored files are never to be written again: a new version of the format gets files of its own."""
