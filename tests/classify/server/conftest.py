@@ -12,7 +12,7 @@ def folder(tmp_path_factory):
     corpus, path = read_corpus(TINY), tmp_path_factory.mktemp("served") / "model"
     labels = [[*each, *(f"rare{row}x{n}" for n in range(12))] for row, each in enumerate(corpus.labels)]
     names = {"weather": ["Rain & shine", "climate"], "sport": ["<img src=x><script>document.title='ran'</script>"]}
-    fit(corpus.texts, labels, label_names=names, embedding_dim=16, topics=4, epochs=6, progress=False).save(path)
+    fit(corpus.texts, labels, label_names=names, embedding_dim=32, topics=4, epochs=10, progress=False).save(path)
     return path
 
 

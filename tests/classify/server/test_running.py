@@ -73,10 +73,12 @@ def test_slow_requests_hold_up_neither_short_ones_nor_the_health_check(folder, t
             waiting = [send(server, LONG_TEXT) for _ in range(THREADS + 1)]
             waiting.append(send(server, f"wait {(flag := tmp_path / 'flag')}"))
             wait_for(flag.exists)
-            for _ in range(3):
-                assert server.client.get("/health").json() == {"status": "ok"}
-                assert server.predict("rain").json()["answers"][0]["labels"][0] == "weather"
-            flag.unlink()
+            try:
+                for _ in range(3):
+                    assert server.client.get("/health").json() == {"status": "ok"}
+                    assert server.predict("rain").json()["answers"][0]["labels"][0] == "weather"
+            finally:
+                flag.unlink()  # Otherwise a failure would leave the server computing for ever.
             assert not select.select(waiting[:-1], [], [], 0)[0]
         assert {answer_on(each)[0] for each in waiting} == {200}
 
