@@ -14,6 +14,7 @@ from tae_fast.classify.networks.head import MAX_LOGITS, LabelHead, by_group, gro
 from tae_fast.classify.networks.rows import RowGradient, RowGradients, hand_over
 from tae_fast.products import multiplies_bfloat16, prefer_huge_pages, product
 
+MIN_GROUP_LABELS = 256  # With fewer in a block, its product would mostly rearrange the features.
 CACHED_LOGITS = 1 << 19  # A CPU passes over a block several times, so its blocks are small enough for the cache.
 
 
@@ -109,7 +110,7 @@ def _sample_pairs(
     logits. `true_places` must rise too, and the other arguments are those of `logit_blocks`.
     """
     documents, groups, _ = features.shape
-    size = max(CACHED_LOGITS, documents * groups)
+    size = max(CACHED_LOGITS, documents * groups * MIN_GROUP_LABELS)
     thresholds = _thresholds(floor, 2 * size)  # Drawing new ones would cost more than the product.
     if features.dtype == torch.float32 and multiplies_bfloat16():
         features = features.bfloat16()
